@@ -1,0 +1,1 @@
+"""Fast matrix multiplication, in every precision that neural networks use."""
