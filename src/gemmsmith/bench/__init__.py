@@ -1,0 +1,29 @@
+"""Benchmarks beside other libraries: answers checked first, then interleaved rounds and medians.
+
+Each kind of device has one module here (`cpu`, `opencl`, `cuda`), with one function::
+
+    def run(request: Request, progress: Progress) -> Report
+
+It takes its shapes from `request.shapes_or("gpu")`, raises `ValueError` for a workload that it does not know,
+calls `progress(fraction_done, description)` as it goes, and returns the records of `results`: a `Section` per
+workload, holding a `Comparison` per shape, its `Target`s for the ratios and `Figure`s for absolute limits.
+Ratios, summaries, tables, JSON and charts are all derived from those records.
+"""
+
+from importlib import import_module
+
+from gemmsmith.bench.request import Progress, Request
+from gemmsmith.bench.results import Report
+
+__all__ = ["Report", "Request", "run"]
+
+_DEVICE_KINDS = ("cpu", "opencl", "cuda")
+
+
+def run(request: Request, progress: Progress) -> Report:
+    """Measure what `request` asks for, on its device."""
+    kind = request.device.partition(":")[0]
+    if kind not in _DEVICE_KINDS:
+        raise ValueError(f"device is {request.device!r}; use cpu, opencl, opencl:N, cuda or cuda:N")
+    report: Report = import_module(f"{__name__}.{kind}").run(request, progress)
+    return report

@@ -1,0 +1,111 @@
+"""A report as tables for the terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gemmsmith.bench.results import Comparison, Figure, Measurement, Outcome, Report, Section
+
+
+def print_report(report: Report, console: Console) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    console.print(Text(f"{report.hardware}; {versions}" if versions else report.hardware))
+    for section in report.sections:
+        console.print(Text(f"\n{section.title}, {section.setting}", style="bold"))
+        if section.comparisons:
+            console.print(_fitting_table(section, console.width))
+        for line in _summary(section):
+            console.print(line)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    scale, unit = (1e6, "µs") if seconds < 0.9995e-3 else (1e3, "ms") if seconds < 0.9995 else (1.0, "s")
+    return f"{_digits(seconds * scale)} {unit}"
+
+
+def _digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _fitting_table(section: Section, width: int) -> Table:
+    """Narrow terminals lose the details on the right, so that no figure is cut short."""
+    peers = list(dict.fromkeys(peer.contender for row in section.comparisons for peer in row.peers))
+    headers = ["shape", "gemmsmith", *peers, "ratio", "of ceiling", "call", "pack", "first call", "kernel"]
+    rows = [_cells(row, peers) for row in section.comparisons]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    shown, used = [], 0
+    for index, header in enumerate(headers):
+        longest = max(len(row[index]) for row in rows)
+        used += max(longest, *(len(word) for word in header.split())) + 2
+        if index <= 2 + len(peers) or (longest and used <= width):
+            shown.append(index)
+            unit = "\nGOP/s" if 1 <= index <= 1 + len(peers) else ""
+            justify = "left" if header in ("shape", "kernel") else "right"
+            table.add_column(header.replace(" ", "\n") + unit, justify=justify)  # type: ignore[arg-type]
+    for row in rows:
+        table.add_row(*(row[index] for index in shown))
+    return table
+
+
+def _cells(row: Comparison, peers: list[str]) -> list[Text]:
+    by_name = {peer.contender: peer for peer in row.peers}
+    ratio = row.ratio
+    return [
+        Text(row.shape),
+        _speed(row, row.ours),
+        *(_speed(row, by_name[name]) if name in by_name else Text() for name in peers),
+        Text(f"{ratio:.2f}×", style="green" if ratio >= 1 else "yellow") if ratio else Text(),
+        Text("" if row.ceiling_share is None else f"{row.ceiling_share:.0%} {row.ceiling}"),
+        Text(duration(row.ours.seconds)),
+        Text(duration(row.ours.pack_seconds)),
+        Text(duration(row.ours.first_call_seconds)),
+        Text(row.ours.kernel or ""),
+    ]
+
+
+def _speed(row: Comparison, measurement: Measurement) -> Text:
+    rate = row.rate(measurement)
+    if rate is None:
+        return Text("failed", style="red")
+    return Text(_digits(rate / 1e9)) if measurement.right else Text(f"wrong {_digits(rate / 1e9)}", "red")
+
+
+def _summary(section: Section) -> list[Text]:
+    lines = []
+    if worst := section.worst():
+        mean = f"Geometric mean {section.geometric_mean:.2f}× the fastest right peer"
+        lines.append(Text(f"{mean}; worst {worst.ratio:.2f}× at {worst.shape}"))
+    if section.comparisons and section.right:
+        lines.append(Text("Every answer of gemmsmith was checked and is right"))
+    lines += [_outcome(outcome) for outcome in section.outcomes]
+    lines += [_figure(figure) for figure in section.figures]
+    explained = set()
+    for row in section.comparisons:
+        for entry in (row.ours, *row.peers):
+            if entry.problem and (entry is row.ours or entry.contender not in explained):
+                explained.add(entry.contender)
+                lines.append(Text(f"{entry.contender} at {row.shape}: {entry.problem}", style="red"))
+    return lines
+
+
+def _outcome(outcome: Outcome) -> Text:
+    target = outcome.target
+    line = f"{target.name.capitalize()}: mean {outcome.geometric_mean:.2f}× for {target.geometric_mean:.3g}×"
+    if target.worst is not None and outcome.worst is not None:
+        line += f", worst {outcome.worst:.2f}× for {target.worst:.3g}×"
+    return Text(line) + _verdict(outcome.met)
+
+
+def _figure(figure: Figure) -> Text:
+    line = Text(f"{figure.name}: {_digits(figure.value)} {figure.unit}")
+    if figure.met is None:
+        return line
+    limit = f"at most {figure.at_most:g}" if figure.at_least is None else f"at least {figure.at_least:g}"
+    return line + Text(f", for a target of {limit}") + _verdict(figure.met)
+
+
+def _verdict(met: bool) -> Text:
+    return Text(": met", style="green") if met else Text(": missed", style="yellow")

@@ -1,0 +1,115 @@
+"""The shapes that are measured: named suites, shapes as users type them, and a model's own matrices."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Window:
+    """A square filter over one square image, padded by half the filter."""
+
+    image: int
+    channels: int
+    taps: int
+    stride: int
+
+    @property
+    def padding(self) -> int:
+        return self.taps // 2
+
+    @property
+    def outputs(self) -> int:
+        """Pixels along one side of the result."""
+        return (self.image + 2 * self.padding - self.taps) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A weight matrix in a safetensors file."""
+
+    path: Path
+    name: str
+    transposed: bool
+    """Stored as N×K, which is how `nn.Linear` keeps it."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`batch` products of M×K by K×N."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    rotate: bool = False
+    """Its users meet these weights once per pass over a large model, and so never in a cache."""
+    window: Window | None = None
+    stored: StoredMatrix | None = None
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        if window := self.window:
+            return f"{window.image}² {window.channels}→{self.n} {window.taps}×{window.taps}/{window.stride}"
+        product = f"{self.m}×{self.n}×{self.k}"
+        return product if self.batch == 1 else f"{self.batch} of {product}"
+
+
+_SHAPE = re.compile(r"(?:(\d{1,12})\s*of\s*)?(\d{1,12})\s*[x×*]\s*(\d{1,12})\s*[x×*]\s*(\d{1,12})", re.I)
+
+
+def parse_shape(text: str) -> Shape:
+    """Read `MxNxK` or `B of MxNxK`, with x, X, × or * between the sizes."""
+    match = _SHAPE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a shape; write MxNxK, such as 128x768x768")
+    batch, m, n, k = (int(size) for size in match.groups(default="1"))
+    if 0 in (batch, m, n, k):
+        raise ValueError(f"shape {text!r} is empty; every size must be at least 1")
+    return Shape(m, n, k, batch)
+
+
+def convolution(image: int, channels: int, filters: int, taps: int, stride: int) -> Shape:
+    window = Window(image, channels, taps, stride)
+    return Shape(window.outputs**2, filters, taps * taps * channels, window=window)
+
+
+def _parse_all(text: str) -> tuple[Shape, ...]:
+    return tuple(parse_shape(shape) for shape in text.split(","))
+
+
+_DECODER_WEIGHTS = ((4096, 4096), (11008, 4096), (4096, 11008), (2048, 2048))
+
+SUITES: dict[str, tuple[Shape, ...]] = {
+    "layers": _parse_all(
+        "1x4096x4096, 1x1536x576, 1x49152x576, 4x3072x1024, 8x2048x2048, 16x384x384, 128x1536x384,"
+        "128x384x1536, 384x3072x768, 512x768x3072, 12544x64x147, 3136x64x576, 784x128x1152, 49x512x4608,"
+        "429x871x923, 1x783x1021, 1000x24x1000"
+    ),
+    "square": tuple(Shape(size, size, size) for size in (8, 32, 64, 256, 1024, 2048, 4096)),
+    "batched": _parse_all("96 of 128x128x32, 96 of 128x32x128, 4096 of 8x8x8"),
+    "decode": tuple(Shape(m, n, k, rotate=True) for n, k in _DECODER_WEIGHTS for m in (1, 4, 32)),
+    "one-row": tuple(Shape(1, n, k, rotate=True) for n, k in _DECODER_WEIGHTS),
+    "tiny": (Shape(8, 8, 8),),
+    # Every distinct convolution of ResNet-18 on one 224×224 image.
+    "resnet18": (
+        convolution(224, 3, 64, taps=7, stride=2),
+        convolution(56, 64, 64, taps=3, stride=1),
+        convolution(56, 64, 128, taps=3, stride=2),
+        convolution(56, 64, 128, taps=1, stride=2),
+        convolution(28, 128, 128, taps=3, stride=1),
+        convolution(28, 128, 256, taps=3, stride=2),
+        convolution(28, 128, 256, taps=1, stride=2),
+        convolution(14, 256, 256, taps=3, stride=1),
+        convolution(14, 256, 512, taps=3, stride=2),
+        convolution(14, 256, 512, taps=1, stride=2),
+        convolution(7, 512, 512, taps=3, stride=1),
+    ),
+    "gpu": _parse_all(
+        "4096x4096x4096, 8192x8192x8192, 8192x3072x768, 2048x11008x4096, 512x4096x4096, 32x4096x4096,"
+        "1x11008x4096, 50176x64x576, 1023x2049x1025"
+    ),
+}
