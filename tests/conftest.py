@@ -1,0 +1,60 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run, and no deadline, since a first call compiles.
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow, exhaustive tests")
+
+
+def pytest_configure(config):
+    # Keep out of the user's own cache, and away from their tuning results.
+    os.environ.setdefault("GEMMSMITH_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture
+def exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["cpu", "opencl", "cuda"])
+def device(request):
+    """Each kind of device that this machine has."""
+    import gemmsmith as gs
+    from tests.support import unavailable
+
+    kind = request.param
+    if not any(name.startswith(kind) for name in gs.devices()):
+        if kind == "cuda":
+            pytest.skip("no NVIDIA GPU")
+        unavailable("no OpenCL runtime; install pocl-opencl-icd")
+    return kind
+
+
+@pytest.fixture
+def threads():
+    """`gs.set_num_threads`, undone after the test."""
+    import gemmsmith as gs
+
+    before = gs.get_num_threads()
+    yield gs.set_num_threads
+    gs.set_num_threads(before)
