@@ -1,1 +1,35 @@
-"""Fast matrix multiplication, in every precision that neural networks use."""
+"""Fast matrix multiplication, in every precision that neural networks use.
+
+The names in `__all__`, and `gemmsmith.torch.accelerate`, are the public interface. Submodules are internal.
+"""
+
+from .core.activation import Activation
+from .core.errors import UnsupportedError
+from .core.quantize import quantize
+from .core.quantized import Quantized
+from .core.requantize import Requantize
+from .cpu.threads import get_num_threads, set_num_threads
+from .operators.devices import devices, kernels
+from .operators.layers import Conv2d, Gemm
+from .operators.matmul import explain, matmul
+from .operators.packed import Packed, pack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "Conv2d",
+    "Gemm",
+    "Packed",
+    "Quantized",
+    "Requantize",
+    "UnsupportedError",
+    "devices",
+    "explain",
+    "get_num_threads",
+    "kernels",
+    "matmul",
+    "pack",
+    "quantize",
+    "set_num_threads",
+]

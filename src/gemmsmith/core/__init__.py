@@ -1,0 +1,1 @@
+"""What a product is, whatever device runs it: types, geometry, the formula and kernel selection."""

@@ -1,0 +1,94 @@
+"""Activations by name, with their parameters; `epilogue` holds their arithmetic."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from typing import Any
+
+# Each name's parameters and their defaults; None marks one that must be given.
+_PARAMETERS: dict[str, dict[str, float | None]] = {
+    "relu": {},
+    "relu6": {},
+    "clamp": {"lo": None, "hi": None},
+    "leaky_relu": {"slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "gelu": {},
+    "gelu_tanh": {},
+    "silu": {},
+    "sigmoid": {},
+    "tanh": {},
+    "hardswish": {},
+    "softplus": {},
+    "abs": {},
+    "square": {},
+    "sqrt": {},
+}
+NAMES = tuple(_PARAMETERS)
+_CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+class Activation:
+    """An activation and its parameters, such as `Activation("clamp", -1, 1)`."""
+
+    __slots__ = ("_name", "_parameters")
+    __module__ = "gemmsmith"
+
+    def __init__(self, name: str, *parameters: float) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"activation is {name!r}; give a name such as 'relu', or a gs.Activation")
+        self._name = name.strip().lower()
+        if self._name not in _PARAMETERS:
+            close = difflib.get_close_matches(self._name, NAMES, 1)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            raise ValueError(f"activation {name!r} is unknown{hint}; use one of {', '.join(NAMES)}")
+        expected = _PARAMETERS[self._name]
+        defaults = list(expected.values())[len(parameters) :]
+        if len(parameters) > len(expected) or None in defaults:
+            usage = ", ".join([repr(self._name), *expected])
+            raise ValueError(
+                f"activation {name!r} got {len(parameters)} parameters; write gs.Activation({usage})"
+            )
+        self._parameters = tuple(_read_parameter(name, value) for value in (*parameters, *defaults))
+        if self._name == "clamp" and self._parameters[0] > self._parameters[1]:
+            raise ValueError(f"activation 'clamp' has bounds {self._parameters}; lo must not exceed hi")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def parameters(self) -> tuple[float, ...]:
+        return self._parameters
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activation) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash((self._name, self._parameters))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Activation, (self._name, *self._parameters)
+
+    def __repr__(self) -> str:
+        return f"Activation({', '.join(map(repr, (self._name, *self._parameters)))})"
+
+
+def _read_parameter(name: str, value: Any) -> float:
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise TypeError(f"activation {name!r} got the parameter {value!r}; give a number")
+    if math.isnan(value):
+        raise ValueError(f"activation {name!r} got a NaN parameter; give a number")
+    # Integers stay integers: a bound on an int64 result may not fit a float.
+    return int(value) if isinstance(value, int) or "int" in type(value).__name__ else float(value)
+
+
+def as_activation(value: Any) -> Activation | None:
+    return value if value is None or isinstance(value, Activation) else Activation(value)
+
+
+def clamp_bounds(activation: Activation | None) -> tuple[float, ...] | None:
+    """The (lo, hi) of an activation that only clamps; otherwise None."""
+    if activation is None:
+        return None
+    return activation.parameters if activation.name == "clamp" else _CLAMPS.get(activation.name)

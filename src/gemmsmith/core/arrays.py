@@ -1,0 +1,145 @@
+"""Array interchange: one description of NumPy, torch, CuPy, pyopencl and DLPack arrays, made without a copy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .dtypes import BFLOAT16, DType, as_dtype
+
+Kind = Literal["numpy", "torch", "cupy", "pyopencl"]
+_DLPACK_CUDA = 2
+
+
+class Spec(NamedTuple):
+    """Everything about an array that a plan may depend on: all but its address and its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    swapped: bool = False  # stored in the other byte order
+    device: str = "cpu"  # or "cuda:N", or "opencl"
+    context: Hashable = None  # the OpenCL context that holds it
+
+
+class Array(NamedTuple):
+    """An array and its description.
+
+    On the host `handle` is always an ndarray, possibly of `dtype.carrier`. On a device it is the caller's
+    own object. `kind` is the library that the caller used.
+    """
+
+    handle: Any
+    spec: Spec
+    kind: Kind = "numpy"
+
+    @property
+    def on_host(self) -> bool:
+        return self.spec.device == "cpu"
+
+    def numpy(self) -> NDArray[Any]:
+        """The values as an ndarray of their true type; for a device array this copies and waits."""
+        if not self.on_host:
+            return as_array(self.handle.cpu() if self.kind == "torch" else self.handle.get(), "array").numpy()
+        values: NDArray[Any] = self.handle
+        dtype = self.spec.dtype
+        return values if dtype.carrier == dtype.numpy or self.spec.swapped else values.view(dtype.numpy)
+
+
+_known_dtypes: dict[Any, tuple[DType, bool]] = {}
+
+
+def _read_dtype(dtype: Any, argument: str) -> tuple[DType, bool]:
+    known = _known_dtypes.get(dtype)
+    if known is None:
+        known = _known_dtypes[dtype] = as_dtype(dtype, argument), not getattr(dtype, "isnative", True)
+    return known
+
+
+def host_array(values: NDArray[Any], dtype: DType | None = None, kind: Kind = "numpy") -> Array:
+    """Describe an ndarray; give `dtype` if `values` only carries its bits."""
+    actual, swapped = _read_dtype(values.dtype, "array")
+    return Array(values, Spec(values.shape, values.strides, dtype or actual, swapped), kind)
+
+
+def as_array(value: Any, argument: str) -> Array:
+    """Describe whatever the caller passed as `argument`."""
+    if type(value) is np.ndarray:
+        return Array(value, Spec(value.shape, value.strides, *_read_dtype(value.dtype, argument)))
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _from_torch(torch, value, argument)
+    library = type(value).__module__.partition(".")[0]
+    if library == "cupy":
+        dtype = _read_dtype(value.dtype, argument)
+        return Array(value, Spec(value.shape, value.strides, *dtype, f"cuda:{value.device.id}"), "cupy")
+    if library == "pyopencl":
+        dtype = _read_dtype(value.dtype, argument)
+        return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", value.context), "pyopencl")
+    if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+        if value.__dlpack_device__()[0] == _DLPACK_CUDA:
+            import torch as cuda_carrier
+
+            return as_array(cuda_carrier.from_dlpack(value), argument)
+        if not hasattr(value, "__array__"):
+            return as_array(np.from_dlpack(value), argument)
+    if hasattr(value, "mask") and isinstance(value, np.ndarray):
+        raise TypeError(f"{argument} is a masked array; pass {argument}.filled(0)")
+    try:
+        values = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{argument} is not a rectangular array: {error}") from None
+    return as_array(values, argument)
+
+
+def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
+    dtype, _ = _read_dtype(tensor.dtype, argument)
+    if tensor.requires_grad:
+        if argument in ("a", "x", "out") and torch.is_grad_enabled():
+            raise ValueError(
+                f"{argument} requires gradients, and gemmsmith has no autograd; "
+                f"call under torch.no_grad() or pass {argument}.detach()"
+            )
+        tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{argument} has layout {tensor.layout}; pass {argument}.to_dense()")
+    tensor = tensor.resolve_neg()
+    if tensor.is_cpu:
+        values = (tensor.view(torch.uint16) if dtype is BFLOAT16 else tensor).numpy()
+        return Array(values, Spec(values.shape, values.strides, dtype), "torch")
+    if not tensor.is_cuda:
+        raise ValueError(f"{argument} is on torch's device {tensor.device}; move it to the CPU or to CUDA")
+    size = dtype.itemsize
+    strides = tuple([stride * size for stride in tensor.stride()])
+    spec = Spec(tuple(tensor.shape), strides, dtype, False, f"cuda:{tensor.get_device()}")
+    return Array(tensor, spec, "torch")
+
+
+def export(array: Array, kind: Kind) -> Any:
+    """Hand a result that we allocated to a caller who uses the library `kind`."""
+    if not array.on_host:
+        return array.handle
+    if kind != "torch":
+        return array.numpy()
+    torch = sys.modules["torch"]
+    if array.spec.dtype is BFLOAT16:
+        return torch.from_numpy(array.handle.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array.handle)
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """The byte strides of a C-contiguous array."""
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def compact(values: NDArray[Any]) -> NDArray[Any]:
+    """Undo broadcasting: a view in which each axis of stride zero has size one."""
+    return values[(*(slice(None) if stride else slice(1) for stride in values.strides), ...)]

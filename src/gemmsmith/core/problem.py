@@ -1,0 +1,181 @@
+"""The problem that a call poses, and its one validator."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from .activation import clamp_bounds
+from .arrays import Spec, dense_strides
+from .dtypes import INT16, DType
+from .epilogue import Epilogue, Scalars
+from .geometry import Access, Frame, Window
+from .options import Options
+from .quantized import broadcasts_to
+from .rules import Mode, Side, resolve_types
+from .terms import make_terms
+
+
+class Placed(NamedTuple):
+    """An array's element type, and where its logical elements lie."""
+
+    dtype: DType
+    access: Access
+    swapped: bool = False
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether neighbouring columns touch."""
+        return self.access.step == self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batches` products of `m`×`k` by `k`×`n`. It holds no address and no array's values.
+
+    An axis of size one has stride 0, except that a lone column of `a`, `b` or `out` counts as contiguous.
+    """
+
+    mode: Mode
+    sums: DType  # what the kernel accumulates in; `epilogue.total` is int64 where int32 could overflow
+    batches: int
+    m: int
+    n: int
+    k: int
+    a: Placed
+    b: Placed  # if `b` is packed, its batch walk counts matrices, not bytes
+    out: Placed
+    terms: Mapping[str, Placed]
+    epilogue: Epilogue
+    scalars: Scalars
+    result: Spec  # of `out`, or of the dense result to allocate
+    layout: Hashable = None  # of a packed `b`
+    block: int | None = None  # of `b`'s scales along K
+    b_shifted: bool = False  # whether `b` has zero points, per column or per block
+    quantize_input: str | None = None
+    fast_math: bool = False
+    window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
+    image: Spec | None = None
+
+    @property
+    def packed(self) -> bool:
+        return self.layout is not None
+
+    @cached_property
+    def empty(self) -> bool:
+        return 0 in (self.batches, self.m, self.n)
+
+    def __str__(self) -> str:
+        batches = f"{self.batches} of " if self.batches != 1 else ""
+        weights = f"packed {self.b.dtype}" if self.packed else self.b.dtype
+        return f"{batches}{self.m}×{self.n}×{self.k}, {self.a.dtype} × {weights} → {self.out.dtype}"
+
+
+def describe(
+    a: Side,
+    b: Side,
+    out: Spec | None,
+    accumulate: bool,
+    options: Options,
+    layout: Hashable = None,
+    window: Window | None = None,
+) -> Problem:
+    """Check a call's shapes, types and options, and reduce them to a `Problem`."""
+    image = a.spec if window else None
+    if window:
+        a = a._replace(
+            spec=a.spec._replace(shape=_patches_shape(a, window), strides=(0, 0, 0, a.spec.dtype.itemsize))
+        )
+    frame = Frame(a.spec.shape, b.spec.shape)
+    check_weights(b)
+    _check_constant_along_k(a, "a", -1, "a scalar or (…, M, 1)")
+    mode, sums, epilogue = resolve_types(a, b, layout is not None, frame.k, out, accumulate, options)
+    _check_side_shapes(frame, epilogue, options)
+
+    def place(spec: Spec, access: Access, columns: int = 0) -> Placed:
+        return Placed(
+            spec.dtype, access._replace(step=spec.dtype.itemsize) if columns == 1 else access, spec.swapped
+        )
+
+    terms = {}
+    for name, array in make_terms(epilogue, a.scaling, b.scaling, options).arrays.items():
+        locate = frame.of_result if name == "bias" else frame.of_a if name.startswith("a_") else frame.of_b
+        terms[name] = place(array.spec, locate(array.spec))
+    shape = frame.result_shape
+    result = out or Spec(shape, dense_strides(shape, epilogue.result.itemsize), epilogue.result)
+    parameters = clamp_bounds(options.activation) or (
+        options.activation.parameters if options.activation else ()
+    )
+    first, second = (*map(float, parameters), 0.0, 0.0)[:2]
+    out_zero = options.requantize.zero_point if options.requantize else 0
+    return Problem(
+        mode=mode,
+        sums=sums,
+        batches=frame.batches,
+        m=frame.m,
+        n=frame.n,
+        k=frame.k,
+        a=place(a.spec, frame.of_a(a.spec), frame.k),
+        b=place(b.spec, frame.of_b(b.spec), frame.n),
+        out=place(result, frame.of_out(result), frame.n),
+        terms=terms,
+        epilogue=epilogue,
+        scalars=Scalars(options.alpha, options.beta, first, second, out_zero),
+        result=result,
+        layout=layout,
+        block=b.scaling.block if b.scaling else None,
+        b_shifted=b.scaling is not None and b.scaling.shifted,
+        quantize_input=options.quantize_input,
+        fast_math=options.fast_math,
+        window=window,
+        image=image,
+    )
+
+
+def check_weights(b: Side) -> None:
+    """The checks that need only `b`, so that packing can make them too."""
+    if not b.spec.shape:
+        raise ValueError("b is a scalar; it must be K×N, or a batch of such matrices")
+    if b.scaling and b.spec.dtype is INT16:
+        raise TypeError("b is quantised to int16, which is for results only; use 8 or 4 bits")
+    if b.scaling and b.scaling.block is None:
+        _check_constant_along_k(
+            b, "b", -min(len(b.spec.shape), 2), "a scalar, (N,) or (1, N), or give block="
+        )
+
+
+def _check_constant_along_k(side: Side, name: str, axis: int, allowed: str) -> None:
+    if side.scaling is None or side.scaling.block:
+        return
+    for parameter, values in (("scale", side.scaling.scale), ("zero_point", side.scaling.zero_point)):
+        if values.ndim >= -axis and values.shape[axis] != 1:
+            raise ValueError(
+                f"{name}'s {parameter} has shape {values.shape} and so varies along K; use {allowed}"
+            )
+
+
+def _check_side_shapes(frame: Frame, epilogue: Epilogue, options: Options) -> None:
+    if options.bias and not broadcasts_to(options.bias.array.spec.shape, frame.result_shape):
+        shape = options.bias.array.spec.shape
+        raise ValueError(
+            f"bias has shape {shape}, which does not broadcast to the result's {frame.result_shape}"
+        )
+    for name in ("scale", "multiplier", "shift") if epilogue.rounding else ():
+        values = getattr(options.requantize, name)
+        if values is not None and values.shape not in ((), (frame.n,)):
+            raise ValueError(
+                f"requantize's {name} has shape {values.shape}; give one value, or N = {frame.n}"
+            )
+
+
+def _patches_shape(x: Side, window: Window) -> tuple[int, ...]:
+    if x.scaling:
+        per_image = all(size == 1 for size in x.scaling.scale.shape[-3:])
+        if not per_image or x.scaling.zero_point.size != 1:
+            raise ValueError(
+                "x's scale or zero_point varies within a filter's reach; give a single one of each"
+            )
+    images, _, _, channels = x.spec.shape
+    return (images, *window.output, window.taps[0] * window.taps[1] * channels)

@@ -1,0 +1,184 @@
+"""The table of types: how two operands multiply, what they are summed in, and which epilogue follows."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal, NamedTuple
+
+from .activation import clamp_bounds
+from .arrays import Spec
+from .dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLES, DType, promote
+from .epilogue import Epilogue
+from .options import Options
+from .quantized import Scaling
+
+
+class Mode(enum.Enum):
+    """How the products are formed."""
+
+    FLOAT = "float"  # both operands are converted to float32 or float64
+    INTEGER = "wrapping integer"  # both are converted to one integer type of 16 bits or more
+    EXACT = "exact 8-bit"  # 8-bit `a` (or `quantize_input="row"`) by 8- or 4-bit `b`, with zero points
+    WEIGHTS = "float by quantised"  # float `a` by `b − zero_point`, times any block scales
+    BLOCKS = "8-bit in blocks"  # integer sums per block of K, scaled and then summed in float32
+
+
+class Side(NamedTuple):
+    """An operand without its data."""
+
+    spec: Spec
+    scaling: Scaling | None
+
+    @property
+    def span(self) -> int:
+        """The most that |data − zero_point| can be."""
+        dtype = self.spec.dtype
+        if self.scaling and self.scaling.shifted:
+            return dtype.highest - dtype.lowest
+        return 128 if dtype.is_float else max(dtype.highest, -dtype.lowest)
+
+
+def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode, DType, DType]:
+    """The mode, the type of the kernel's sums, and the default type of the result."""
+    a_type, b_type = a.spec.dtype, b.spec.dtype
+    if a_type in NIBBLES or (a.scaling and a_type is INT16):
+        raise TypeError(f"a has type {a_type}; a quantised a must be int8 or uint8")
+    if a.scaling and a.scaling.block:
+        raise ValueError("a has block scales, which only b may have; use quantize_input='block' on a float a")
+    narrow_b = b_type in BYTES or b_type in NIBBLES
+    if a.scaling and not narrow_b:
+        raise TypeError(f"a is quantised but b is {b_type}; pass a.dequantize(), or quantise b")
+    if options.quantize_input and not (a_type in FLOATS and narrow_b):
+        raise TypeError(
+            f"quantize_input needs a float32, float16 or bfloat16 a and a quantised b; got {a_type} and {b_type}"
+        )
+    blocked = bool(b.scaling and b.scaling.block) or options.quantize_input == "block"
+    if narrow_b and a_type in FLOATS and not options.quantize_input:
+        return Mode.WEIGHTS, FLOAT32, a_type
+    if narrow_b and (a_type in FLOATS or a_type in BYTES):
+        result = a_type if a_type in FLOATS else FLOAT32 if a.scaling or b.scaling else INT32
+        return (Mode.BLOCKS, FLOAT32, result) if blocked else (Mode.EXACT, INT32, result)
+    if b.scaling or b_type in NIBBLES or (packed and a_type is FLOAT64 and b_type is not FLOAT64):
+        raise TypeError(
+            f"a is {a_type}, which is wider than these {b_type} weights take; pass a.astype('float32')"
+        )
+    result = promote(a_type, b_type)
+    if result.is_float:
+        return Mode.FLOAT, FLOAT64 if result is FLOAT64 else FLOAT32, result
+    return Mode.INTEGER, result, result
+
+
+def resolve_types(
+    a: Side, b: Side, packed: bool, depth: int, out: Spec | None, accumulate: bool, options: Options
+) -> tuple[Mode, DType, Epilogue]:
+    """The mode, the type of the kernel's sums, and the epilogue."""
+    mode, sums, default = resolve_mode(a, b, packed, options)
+    result = _result_type(default, out, accumulate, options)
+    requantize = options.requantize
+    if mode is Mode.INTEGER:
+        if requantize:
+            raise TypeError(f"requantize needs float or 8-bit operands; these sum in {sums}")
+        # A wider result is asked for so that the sums do not wrap.
+        sums = promote(sums, result) if result.bits > sums.bits or result.is_float else sums
+        if result.is_float:
+            mode, sums = Mode.FLOAT, FLOAT64 if sums is FLOAT64 else FLOAT32
+    elif not result.is_float and not requantize:
+        if mode is not Mode.EXACT or options.quantize_input:
+            raise TypeError(
+                f"out_dtype or out is {result}, but this product is real; use a float, or requantize"
+            )
+        if result not in (INT32, INT64):
+            raise TypeError(
+                f"out_dtype or out is {result}; 8-bit sums need int32 or int64, or else requantize"
+            )
+
+    if not result.is_float and (options.alpha, options.beta) != (1, 1):
+        raise ValueError(
+            f"alpha is {options.alpha} and beta is {options.beta}; for a {result} result both must be 1"
+        )
+    bias = _bias_stage(mode, b, result, options)
+    activation = options.activation and (
+        "clamp" if clamp_bounds(options.activation) else options.activation.name
+    )
+    plain_integer = not result.is_float and not requantize
+    if plain_integer and options.activation and options.activation.name not in ("relu", "clamp"):
+        raise ValueError(
+            f"activation is {options.activation.name!r}; a {result} result takes relu or clamp only"
+        )
+
+    total = sums
+    if mode is Mode.EXACT:
+        bound = depth * a.span * b.span + (1 << options.bias.bits if options.bias and bias == "sum" else 0)
+        may_overflow = bound > INT32.highest or (accumulate and plain_integer and activation is not None)
+        wraps_anyway = result is INT32 and not activation
+        total = INT64 if may_overflow and not wraps_anyway else INT32
+    exact = requantize is not None and _takes_exact_path(mode, a, bias, activation, options)
+    real = not exact and not plain_integer
+    epilogue = Epilogue(
+        total=total,
+        result=result,
+        accumulate=accumulate,
+        bias=bias,
+        a_scale=real and (a.scaling is not None or (mode is Mode.EXACT and options.quantize_input == "row")),
+        b_scale=real and b.scaling is not None and b.scaling.block is None,
+        activation=None if exact else activation,
+        rounding=requantize.rounding if requantize else None,
+        exact=exact,
+    )
+    return mode, sums, epilogue
+
+
+def _result_type(default: DType, out: Spec | None, accumulate: bool, options: Options) -> DType:
+    if accumulate and options.requantize:
+        raise ValueError(
+            "accumulate cannot be combined with requantize; accumulate into an int32 out instead"
+        )
+    if accumulate and out is None:
+        raise ValueError("accumulate=True adds to out, but out is None; pass the array to add to")
+    named = {
+        "requantize's dtype": options.requantize and options.requantize._dtype,
+        "out_dtype": options.out_dtype,
+        "out's dtype": out and out.dtype,
+    }
+    given = {name: dtype for name, dtype in named.items() if dtype}
+    if len(set(given.values())) > 1:
+        raise TypeError(
+            " but ".join(f"{name} is {dtype}" for name, dtype in given.items()) + "; they must agree"
+        )
+    result = next(iter(given.values()), default)
+    if result in NIBBLES:
+        raise TypeError(f"out_dtype or out is {result}; results have 8 bits or more")
+    return result
+
+
+def _bias_stage(mode: Mode, b: Side, result: DType, options: Options) -> Literal["sum", "real"] | None:
+    if options.bias is None or options.beta == 0:
+        return None
+    dtype = options.bias.array.spec.dtype
+    if dtype.is_float and not result.is_float and not options.requantize:
+        raise TypeError(
+            f"bias is {dtype} but the result is {result}; give an integer bias or a float out_dtype"
+        )
+    if dtype.is_float or result.is_float:
+        return "real"
+    if mode is Mode.BLOCKS or options.quantize_input or (b.scaling and b.scaling.block):
+        raise TypeError(f"bias is {dtype}, but these sums have no fixed integer unit; give a float bias")
+    return "sum"
+
+
+def _takes_exact_path(
+    mode: Mode, a: Side, bias: str | None, activation: str | None, options: Options
+) -> bool:
+    obstacles = {
+        "a float a or block scales": mode is not Mode.EXACT or options.quantize_input is not None,
+        "more than one scale for a": a.scaling is not None and a.scaling.scale.size != 1,
+        "a float bias": bias == "real",
+        f"the activation {activation!r}": activation not in (None, "clamp"),
+    }
+    found = [name for name, present in obstacles.items() if present]
+    if found and options.requantize and options.requantize.rounding != "nearest_even":
+        raise ValueError(
+            f"requantize has rounding {options.requantize.rounding!r}, which is defined on exact sums only; "
+            f"with {found[0]} use gs.Requantize(scale, rounding='nearest_even')"
+        )
+    return not found

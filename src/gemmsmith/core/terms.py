@@ -1,0 +1,118 @@
+"""Side data of the epilogue, worked out on the host. Each term is indexed by logical (batch, row, column)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .activation import clamp_bounds
+from .arrays import Array, compact, host_array
+from .epilogue import Epilogue, integer_working_type, real_working_type
+from .options import Bias, Options
+from .quantized import Scaling
+from .requantize import Requantize, fixed_point_of, within_shift_range
+
+TERM_NAMES = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "low", "high")
+_SMALL_BIAS = 1 << 16  # elements; a larger bias is read as it is, to keep scratch bounded
+_ONE = np.ones((), np.float32)
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Terms(NamedTuple):
+    """The terms of one call, and the parameters of its result if that is quantised.
+
+    bias              in the epilogue's working type; if large or on the device, of any type and strides
+    a_scale, b_scale  float32. Under `quantize_input="row"` the back end makes a_scale itself.
+    a_zero, b_zero    int32; absent if all zero. Block parameters are not terms: they travel with `b`.
+    multiplier        float32 μ, or int32 Q beside `shift`; off the exact path, the scale to divide by
+    low, high         the result's bounds less its zero point; float32 under `nearest_even`
+    """
+
+    arrays: dict[str, Array]
+    result: Scaling | None
+
+
+def make_terms(epilogue: Epilogue, a: Scaling | None, b: Scaling | None, options: Options) -> Terms:
+    """The shapes of the terms depend only on the forms of the arguments, never on their values."""
+    values: dict[str, NDArray[Any]] = {}
+    if a is not None:
+        if np.count_nonzero(a.scale <= 0):
+            raise ValueError(f"a's scale holds {a.scale.min()}; it must be positive")
+        if epilogue.a_scale:
+            values["a_scale"] = a.scale
+        if a.shifted:
+            values["a_zero"] = a.zero_point
+    if b is not None and b.block is None:
+        if epilogue.b_scale:
+            values["b_scale"] = b.scale
+        if b.shifted:
+            values["b_zero"] = b.zero_point
+    result = None
+    bounds = clamp_bounds(options.activation)
+    if options.requantize is not None:
+        with np.errstate(all="ignore"):
+            a_scale, b_scale = a.scale if a else _ONE, b.scale if b else _ONE
+            result = _add_requantisation(values, options.requantize, epilogue.exact, a_scale, b_scale, bounds)
+    elif bounds and not epilogue.result.is_float:
+        dtype = integer_working_type(epilogue)
+        low, high = (min(max(bound, dtype.lowest), dtype.highest) for bound in bounds)
+        if math.ceil(low) > math.floor(high):
+            raise ValueError(f"activation 'clamp' has bounds {bounds}, which hold no integer")
+        values["low"], values["high"] = (
+            np.array(math.ceil(low), dtype.numpy),
+            np.array(math.floor(high), dtype.numpy),
+        )
+    arrays = {name: host_array(np.asarray(term, order="C")) for name, term in values.items()}
+    if epilogue.bias and options.bias:
+        arrays["bias"] = _in_working_type(options.bias, epilogue)
+    return Terms(arrays, result)
+
+
+def _in_working_type(bias: Bias, epilogue: Epilogue) -> Array:
+    dtype = epilogue.total if epilogue.bias == "sum" else real_working_type(epilogue)
+    spec = bias.array.spec
+    if not bias.array.on_host or (spec.dtype is dtype and not spec.swapped and not bias.convert):
+        return bias.array
+    values = compact(bias.array.numpy())
+    if values.size > _SMALL_BIAS and not bias.convert:
+        return bias.array
+    with np.errstate(over="ignore"):
+        return host_array(values.astype(dtype.numpy, order="C", copy=False))
+
+
+def _add_requantisation(
+    values: dict[str, NDArray[Any]],
+    stage: Requantize,
+    exact: bool,
+    a_scale: NDArray[np.float32],
+    b_scale: NDArray[np.float32],
+    activation: tuple[float, ...] | None,
+) -> Scaling:
+    scale = stage.scale
+    if scale is None:
+        assert stage.multiplier is not None and stage.shift is not None
+        values["multiplier"], values["shift"] = within_shift_range(stage.multiplier, stage.shift)
+        real = np.ldexp(stage.multiplier.astype(np.float64), -31 - stage.shift)
+        quotient = np.where(real == 0, 1.0, a_scale.reshape(()) * b_scale.astype(np.float64) / real)
+        scale = np.array(np.clip(quotient, -_LARGEST, _LARGEST), np.float32)
+    elif not exact:
+        values["multiplier"] = scale
+    elif stage.rounding == "nearest_even":
+        # An infinite μ would turn a zero sum into NaN.
+        values["multiplier"] = np.minimum(
+            np.maximum(a_scale.reshape(()) * b_scale / scale, -_LARGEST), _LARGEST
+        )
+    else:
+        real = a_scale.reshape(()) * b_scale.astype(np.float64) / scale
+        values["multiplier"], values["shift"] = within_shift_range(*fixed_point_of(real))
+
+    low, high = (np.array(bound - stage.zero_point, np.float32) for bound in stage.bounds)
+    if exact and activation:
+        ends = [np.nan_to_num(np.rint(np.float32(bound) / scale)) for bound in activation]
+        low, high = np.clip(np.minimum(*ends), low, high), np.clip(np.maximum(*ends), low, high)
+    dtype = np.float32 if stage.rounding == "nearest_even" else np.int32
+    values["low"], values["high"] = np.asarray(low, dtype), np.asarray(high, dtype)
+    return Scaling.of(scale, np.array(stage.zero_point, np.int32))

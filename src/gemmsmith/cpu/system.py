@@ -1,0 +1,121 @@
+"""The seam to the operating system: all that is particular to Linux or macOS is here."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+_IS_LINUX = sys.platform == "linux"
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache at each level; the defaults stand for a system that does not say."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    """The symbols that the process has loaded: the C library, threads and libm."""
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *map(math.ceil, _quotas())]))
+
+
+def _quotas() -> Iterator[float]:
+    """The CPU quota of each enclosing control group that has one, in either version."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (_CGROUPS / controllers / part for part in (relative, *relative.parents)):
+            limit = (
+                _read(folder / "cpu.max")
+                or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            )
+            quota, _, period = limit.partition(" ")
+            if quota.isdecimal() and period.isdecimal():
+                yield int(quota) / int(period)
+
+
+def caches() -> Caches:
+    sizes = {}
+    if _IS_LINUX:
+        for folder in (_CPUS / "cpu0" / "cache").glob("index*"):
+            size = _read(folder / "size")
+            if size.endswith("K") and _read(folder / "type") != "Instruction":
+                sizes[f"l{_read(folder / 'level')}"] = int(size[:-1]) << 10
+    else:
+        sizes = {
+            "l1": sysctl("hw.l1dcachesize"),
+            "l2": sysctl("hw.l2cachesize"),
+            "l3": sysctl("hw.l3cachesize"),
+        }
+    return Caches(**{level: size for level, size in sizes.items() if size and level in Caches._fields})
+
+
+def threads_per_core() -> int:
+    """How many hardware threads share the first core's caches."""
+    siblings = _read(_CPUS / "cpu0" / "topology" / "thread_siblings").replace(",", "")
+    return max(1, int(siblings or "1", 16).bit_count())
+
+
+def sysctl(name: str) -> int:
+    """An integer setting of macOS; 0 if there is no such setting."""
+    value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
+    failed = libc().sysctlbyname(
+        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return 0 if failed else value.value
+
+
+def enable_amx() -> bool:
+    """Ask Linux to save AMX tile state for this process, without which the instructions trap."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return _IS_LINUX and libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+def private_pages(size: int) -> mmap.mmap:
+    """Zeroed memory, on huge pages where the system offers them: streamed weights then rarely miss the TLB."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if HUGE_PAGE_ADVICE:
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(HUGE_PAGE_ADVICE)
+    return pages
+
+
+HUGE_PAGE_ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)
+
+
+def loaded_openmp() -> ctypes.CDLL | None:
+    """The GNU OpenMP runtime that another library has already loaded, if any."""
+    paths = (line.split(maxsplit=5)[-1] for line in _read(Path("/proc/self/maps")).splitlines())
+    runtimes = [path for path in paths if "libgomp" in os.path.basename(path)]
+    # Several wheels bundle a copy; torch's is the one whose threads are spinning.
+    runtimes.sort(key=lambda path: "torch" not in path)
+    return ctypes.CDLL(runtimes[0]) if runtimes else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""The public operators: thin, and the same for every device."""

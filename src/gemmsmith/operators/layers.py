@@ -1,0 +1,290 @@
+"""Layers: weights packed once, with their options."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from ..core.activation import Activation
+from ..core.arrays import compact, host_array
+from ..core.backend import Backend
+from ..core.dtypes import as_dtype
+from ..core.errors import UnsupportedError
+from ..core.options import Bias, Options, read_options
+from ..core.quantized import Operand, as_operand
+from ..core.requantize import Requantize, requantize_from
+from ..core.selection import Explanation, find_kernel
+from ..cpu import threads
+from .devices import find_backend
+from .packed import Packed, State, as_matrix, pack_for, pack_operand
+from .product import Call, Site, choose, read_out
+from .window import Convolution
+
+
+class _Layer:
+    def _hold(self, weights: Packed, options: Options) -> None:
+        if options.kernel is not None:
+            find_kernel(weights._backend, options.kernel)
+        if options.bias is not None:
+            values = options.bias.array.numpy()
+            if values.ndim and len(weights.shape) > 1 and values.shape[-1] not in (1, weights.shape[-1]):
+                raise ValueError(
+                    f"bias has shape {values.shape}; its last axis must be N = {weights.shape[-1]}, or 1"
+                )
+            snapshot = np.broadcast_to(
+                compact(values).astype(values.dtype.newbyteorder("="), "C"), values.shape
+            )
+            options = options._replace(bias=Bias.of(host_array(snapshot))._replace(convert=True))
+        self._weights = weights
+        self._options = options._replace(fast_math=options.fast_math or weights._fast_math)
+        self._site = Site()
+        self._shortcuts = self._site.shortcuts
+
+    @property
+    def weights(self) -> Packed:
+        return self._weights
+
+    def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
+        raise NotImplementedError
+
+    def _run(
+        self,
+        a: Any,
+        out: Any = None,
+        accumulate: bool = False,
+        backend: Backend | None = None,
+        key: Hashable = None,
+    ) -> Any:
+        """The general call. `backend` stands in for the CPU, to run on another library's threads."""
+        return self._site.run(self._read_call(a, out, accumulate, backend), None, out, key)
+
+    def explain(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Explanation:
+        """Which kernel this call would run, and why not the others. It runs nothing."""
+        return choose(self._read_call(a, out, accumulate)).explanation
+
+    def _state(self) -> State:
+        weights, packed_arrays = self._weights._state()
+        arrays = {f"weights.{name}": values for name, values in packed_arrays.items()}
+        options = self._options
+        about: dict[str, Any] = {
+            "weights": weights,
+            "alpha": options.alpha,
+            "beta": options.beta,
+            # As text, since JSON has no infinity.
+            "activation": options.activation
+            and [options.activation.name, *map(repr, options.activation.parameters)],
+            "out_dtype": options.out_dtype and options.out_dtype.name,
+            "fast_math": options.fast_math,
+            "quantize_input": options.quantize_input,
+            "kernel": options.kernel,
+            "bias": None,
+            "requantize": None,
+        }
+        if options.bias is not None:
+            spec = options.bias.array.spec
+            about["bias"] = {"dtype": spec.dtype.name, "shape": list(spec.shape)}
+            arrays["bias"] = compact(options.bias.array.handle).copy().view(spec.dtype.carrier)
+        if options.requantize is not None:
+            fields = options.requantize.__getstate__()
+            about["requantize"] = {
+                name: value for name, value in fields.items() if not isinstance(value, ndarray)
+            }
+            arrays |= {
+                f"requantize.{name}": value for name, value in fields.items() if isinstance(value, ndarray)
+            }
+        return about, arrays
+
+    @classmethod
+    def _restore(cls, about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
+        """Rebuild from `_state`. Damaged input raises ValueError, TypeError or KeyError."""
+
+        def under(prefix: str) -> dict[str, NDArray[Any]]:
+            return {
+                name.removeprefix(prefix): values
+                for name, values in arrays.items()
+                if name.startswith(prefix)
+            }
+
+        weights = Packed._restore(about["weights"], under("weights."))
+        bias, activation, requantize = about["bias"], about["activation"], about["requantize"]
+        if bias is not None:
+            bias = np.broadcast_to(
+                arrays["bias"].view(as_dtype(bias["dtype"], "bias").numpy), tuple(bias["shape"])
+            )
+        if activation is not None:
+            name, *texts = activation
+            activation = Activation(
+                name, *(int(t) if str(t).lstrip("-").isdigit() else float(t) for t in texts)
+            )
+        if requantize is not None:
+            requantize = requantize_from({**requantize, **under("requantize.")})
+        # A kernel's name means nothing on another machine or in another release.
+        kernel = (
+            about["kernel"] if any(k.name == about["kernel"] for k in weights._backend.kernels()) else None
+        )
+        options = read_options(
+            bias,
+            about["alpha"],
+            about["beta"],
+            activation,
+            about["out_dtype"],
+            requantize,
+            about["fast_math"],
+            about["quantize_input"],
+            kernel,
+        )
+        layer = cls.__new__(cls)
+        layer._hold(weights, options)
+        return layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._restore, self._state()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._weights!r})"
+
+
+class Gemm(_Layer):
+    """A layer that computes `activation(alpha · a @ b + beta · bias)` on a snapshot of `b` and `bias`."""
+
+    __module__ = "gemmsmith"
+
+    def __init__(
+        self,
+        b: Any,
+        *,
+        bias: Any = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        activation: str | Activation | None = None,
+        out_dtype: Any = None,
+        requantize: Requantize | None = None,
+        fast_math: bool = False,
+        quantize_input: str | None = None,
+        kernel: str | None = None,
+        device: Any = None,
+    ) -> None:
+        options = read_options(
+            bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
+        )
+        self._hold(pack_for(b, options.fast_math, device, kernel), options)
+
+    def __call__(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Any:
+        if type(a) is ndarray and out is None and accumulate is False:
+            key = (a.shape, a.strides, a.dtype, threads.requested)
+            shortcut = self._shortcuts.get(key)
+            return self._run(a, key=key) if shortcut is None else shortcut(a)
+        return self._run(a, out, accumulate)
+
+    def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
+        weights = self._weights
+        return Call(
+            weights._read_input(a, "a"), weights, read_out(out), bool(accumulate), self._options, backend
+        )
+
+
+class Conv2d(_Layer):
+    """A 2-D convolution of NHWC input with a (KH, KW, C, N) filter, read in place through row pointers.
+
+    `weights` holds the filter as a (KH·KW·C, N) matrix.
+    """
+
+    __module__ = "gemmsmith"
+
+    def __init__(
+        self,
+        w: Any,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        bias: Any = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        activation: str | Activation | None = None,
+        out_dtype: Any = None,
+        requantize: Requantize | None = None,
+        fast_math: bool = False,
+        quantize_input: str | None = None,
+        kernel: str | None = None,
+        device: Any = None,
+    ) -> None:
+        options = read_options(
+            bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
+        )
+        filters = w._operand() if isinstance(w, Packed) else as_operand(w, "w")
+        shape = filters.spec.shape
+        if len(shape) != 4:
+            raise ValueError(f"w has shape {shape}; it must be (KH, KW, C, N)")
+        self._convolution = Convolution.read((shape[0], shape[1]), stride, padding, dilation)
+        backend = find_backend(device, {"w": filters.array})
+        if backend.device != "cpu":
+            raise UnsupportedError(f"Conv2d runs on the CPU only, not on {backend.device}; pass device='cpu'")
+        self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
+
+    def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
+        if type(x) is ndarray and out is None and accumulate is False:
+            key = (x.shape, x.strides, x.dtype, threads.requested)
+            shortcut = self._shortcuts.get(key)
+            if shortcut is not None:
+                return shortcut(x)
+            # Any other input is copied first, which a shortcut would skip.
+            return self._run(x, key=key if x.flags.c_contiguous and x.dtype.isnative else None)
+        return self._run(x, out, accumulate)
+
+    def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
+        array, scaling = self._weights._read_input(a, "x")
+        convolution, spec = self._convolution, array.spec
+        channels = self._weights.shape[0] // (convolution.taps[0] * convolution.taps[1])
+        if len(spec.shape) != 4 or spec.shape[3] != channels:
+            raise ValueError(f"x has shape {spec.shape}; it must be NHWC, with C = {channels} as in w")
+        window = convolution.window(spec.shape[1:3])
+        if array.on_host:
+            values = array.handle
+            sampled = values[:, :: window.stride[0], :: window.stride[1]]
+            if window.taps == (1, 1) and window.before == (0, 0) and sampled.shape[1:3] == window.output:
+                pixels = Operand(host_array(sampled, spec.dtype, array.kind), scaling)
+                if (
+                    window.stride == (1, 1)
+                    or scaling is None
+                    or scaling.scale.size == scaling.zero_point.size == 1
+                ):
+                    return Call(
+                        pixels, self._weights, read_out(out), bool(accumulate), self._options, backend
+                    )
+            if spec.swapped or (channels > 1 and spec.strides[3] != spec.dtype.itemsize):
+                # Row pointers need each pixel's channels side by side.
+                array = host_array(values.astype(values.dtype.newbyteorder("="), "C"), spec.dtype, array.kind)
+        return Call(
+            Operand(array, scaling),
+            self._weights,
+            read_out(out),
+            bool(accumulate),
+            self._options,
+            backend,
+            window,
+        )
+
+    def _state(self) -> State:
+        about, arrays = super()._state()
+        taps, stride, dilation, padding = self._convolution
+        geometry = {"taps": taps, "stride": stride, "dilation": dilation, "padding": padding or "same"}
+        return {**about, "convolution": geometry}, arrays
+
+    @classmethod
+    def _restore(cls, about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
+        layer = super()._restore(about, arrays)
+        geometry = about["convolution"]
+        height, width = taps = geometry["taps"]
+        if type(height) is not int or type(width) is not int:
+            raise ValueError(f"the filter's size {taps} is not a pair of integers")
+        layer._convolution = Convolution.read(
+            (height, width), geometry["stride"], geometry["padding"], geometry["dilation"]
+        )
+        if len(layer.weights.shape) != 2 or layer.weights.shape[0] % (height * width):
+            raise ValueError(f"weights of shape {layer.weights.shape} do not hold a {height}×{width} filter")
+        return layer

@@ -1,0 +1,98 @@
+"""One-off products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import ndarray
+
+from ..core.activation import Activation
+from ..core.options import Options, read_options
+from ..core.quantized import as_operand
+from ..core.requantize import Requantize
+from ..core.selection import Explanation
+from ..cpu import threads
+from .packed import Packed
+from .product import Call, Site, choose, form_of, read_out
+
+_SITE = Site()
+_SHORTCUTS = _SITE.shortcuts
+_ONE = 1.0  # the default itself, which `is` recognises faster than == compares
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    accumulate: bool = False,
+    bias: Any = None,
+    alpha: float = _ONE,
+    beta: float = _ONE,
+    activation: str | Activation | None = None,
+    out_dtype: Any = None,
+    requantize: Requantize | None = None,
+    fast_math: bool = False,
+    quantize_input: str | None = None,
+    kernel: str | None = None,
+    device: Any = None,
+) -> Any:
+    """`activation(alpha · a @ b + beta · bias + (out if accumulate else 0))`, with `np.matmul`'s shapes.
+
+    A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
+    """
+    key = None
+    if (
+        type(a) is type(b) is ndarray
+        and out is bias is activation is out_dtype is requantize is quantize_input is kernel is device is None
+        and alpha is beta is _ONE
+        and accumulate is fast_math is False
+    ):
+        key = (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, threads.requested)
+        shortcut = _SHORTCUTS.get(key)
+        if shortcut is not None:
+            return shortcut(a, b)
+    options = read_options(
+        bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
+    )
+    call = _read_call(a, b, out, accumulate, options, device)
+    return _SITE.run(call, form_of(call), out, key)
+
+
+def explain(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    accumulate: bool = False,
+    bias: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: str | Activation | None = None,
+    out_dtype: Any = None,
+    requantize: Requantize | None = None,
+    fast_math: bool = False,
+    quantize_input: str | None = None,
+    kernel: str | None = None,
+    device: Any = None,
+) -> Explanation:
+    """Which kernel the same call of `matmul` would run, and why not the others. It runs nothing."""
+    options = read_options(
+        bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
+    )
+    return choose(_read_call(a, b, out, accumulate, options, device)).explanation
+
+
+def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any) -> Call:
+    if isinstance(b, Packed):
+        left, right = b._read_input(a, "a"), b
+        options = options._replace(fast_math=True) if b._fast_math else options
+        on_gpu = b.device != "cpu"
+    else:
+        left, right = as_operand(a, "a"), as_operand(b, "b")
+        on_gpu = not left.array.on_host or device not in (None, "cpu")
+    if on_gpu and options.bias:
+        options = options._replace(bias=options.bias._replace(convert=True))
+    return Call(
+        left, right, read_out(out), bool(accumulate), options, None if device is None else str(device)
+    )

@@ -1,0 +1,179 @@
+"""Weights that are packed once and shared."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import Spec, dense_strides, host_array
+from ..core.backend import Backend, Purpose, Storage
+from ..core.dtypes import FLOAT64, as_dtype
+from ..core.problem import check_weights
+from ..core.quantized import Operand, Quantized, Scaling, as_operand
+from ..core.rules import Side
+from ..core.selection import find_kernel
+from .devices import devices, find_backend
+
+State = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # metadata that JSON can hold, and named arrays
+
+
+class Packed:
+    """A snapshot of a K×N weight, or a batch of them, in the layout that one device's kernels read.
+
+    Make one with `gs.pack`, and use it as `b` anywhere.
+    """
+
+    __module__ = "gemmsmith"
+    __array_ufunc__ = None
+
+    def __init__(self, side: Side, storage: Storage, backend: Backend, fast_math: bool) -> None:
+        shape, dtype = side.spec.shape, side.spec.dtype
+        strides = (*dense_strides(shape[:-2], 1), 0, 0)[-len(shape) :]
+        scaling = side.scaling
+        if scaling is not None and scaling.block:
+            # The storage holds the block parameters; only their presence matters outside it.
+            scaling = Scaling.of(np.ones((), np.float32), np.array(scaling.shifted, np.int32), scaling.block)
+        self._side = Side(Spec(shape, strides, dtype), scaling)
+        self._storage = storage
+        self._backend = backend
+        self._fast_math = fast_math
+        self._form = (self._side.spec, scaling and scaling.form, storage.layout, backend, fast_math)
+        self._variants: dict[Hashable, Storage] = {storage.layout: storage}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._side.spec.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._side.spec.dtype.numpy
+
+    @property
+    def device(self) -> str:
+        return self._backend.device
+
+    @property
+    def nbytes(self) -> int:
+        scaling = self._side.scaling
+        parameters = scaling.scale.nbytes + scaling.zero_point.nbytes if scaling and not scaling.block else 0
+        return parameters + sum(storage.nbytes for storage in list(self._variants.values()))
+
+    def unpack(self) -> Any:
+        """A copy of the weights on the host: an ndarray, or a `Quantized` if they were given as one."""
+        array, scaling = self._operand()
+        if scaling is None:
+            return array.numpy()
+        return Quantized(array.numpy(), scaling.scale, scaling.zero_point, block=scaling.block)
+
+    def _read_input(self, a: Any, argument: str) -> Operand:
+        """Read the other operand. A list of Python floats has no type of its own, so it takes float32."""
+        operand = as_operand(a, argument)
+        if isinstance(a, list | tuple) and self._side.spec.dtype is not FLOAT64:
+            dtype = self._side.spec.dtype
+            if operand.spec.dtype is FLOAT64 or dtype.is_float or self._side.scaling:
+                return Operand(host_array(operand.array.numpy().astype(np.float32)))
+        return operand
+
+    def _operand(self) -> Operand:
+        array, scaling = self._storage.unpack()
+        return Operand(array, scaling or self._side.scaling)
+
+    def _state(self) -> State:
+        from ..cpu.weights import Panels
+
+        spec, scaling = self._side
+        about = {"shape": list(spec.shape), "dtype": spec.dtype.name, "device": self.device}
+        if isinstance(self._storage, Panels):
+            panels, arrays = self._storage.state()
+        else:
+            array, scaling = self._operand()
+            panels, arrays = None, {"data": np.ascontiguousarray(array.handle).view(spec.dtype.carrier)}
+        if scaling is not None:
+            arrays |= {"scale": scaling.scale, "zero_point": scaling.zero_point}
+        return {
+            **about,
+            "fast_math": self._fast_math,
+            "block": scaling and scaling.block,
+            "panels": panels,
+        }, arrays
+
+    @staticmethod
+    def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Packed:
+        """Rebuild from `_state`. Damaged input raises ValueError, TypeError or KeyError."""
+        from ..cpu.weights import Panels
+
+        shape, dtype = tuple(about["shape"]), as_dtype(about["dtype"], "dtype")
+        if not shape or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"the weights' shape {shape} is not a shape")
+        fast_math, device = bool(about["fast_math"]), about["device"]
+        if about["panels"] is None:
+            data = arrays["data"].view(dtype.numpy).reshape(shape)
+        else:
+            panels = Panels.restore(shape, dtype, about["block"], about["panels"], arrays)
+            data = np.broadcast_to(
+                np.zeros((), dtype.numpy), shape
+            )  # stands in while the parameters are checked
+        weights = data
+        if "scale" in arrays or about["block"] is not None:
+            weights = Quantized(data, arrays["scale"], arrays["zero_point"], block=about["block"])
+        operand = as_operand(weights, "b")
+        if about["panels"] is not None:
+            side = Side(operand.spec, operand.scaling)
+            check_weights(side)
+            if panels.shifted != bool(side.scaling and side.scaling.block and side.scaling.shifted):
+                raise ValueError("the weights' zero points do not match their description")
+            if panels.fits_this_cpu(fast_math):
+                return Packed(side, panels, find_backend("cpu", {}), fast_math)
+            operand = Packed(side, panels, find_backend("cpu", {}), fast_math)._operand()
+        if device != "cpu" and device not in devices():
+            warnings.warn(
+                f"these weights were on {device}, which is not here; they are now on the CPU", stacklevel=2
+            )
+            device = "cpu"
+        return pack_operand(operand, find_backend(device, {}), fast_math)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed._restore, self._state()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        raise TypeError("a gs.Packed can only be used as b; call its .unpack() for an array")
+
+    def __repr__(self) -> str:
+        return f"Packed({self._side.spec.dtype} {self.shape} on {self.device}, {self.nbytes:,} bytes)"
+
+
+def pack(b: Any, *, fast_math: bool = False, device: Any = None) -> Packed:
+    """Pack `b` once, for any number of products. With `fast_math`, float32 may be rounded to bfloat16."""
+    return pack_for(b, bool(fast_math), device, None)
+
+
+def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed:
+    if isinstance(b, Packed):
+        if device is None or str(device) in (b.device, b.device.partition(":")[0]):
+            return b
+        return pack_operand(b._operand(), find_backend(device, {}), fast_math or b._fast_math, kernel)
+    operand = as_operand(b, "b")
+    return pack_operand(operand, find_backend(device, {"b": operand.array}), fast_math, kernel)
+
+
+def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | None = None) -> Packed:
+    side = Side(b.spec, b.scaling)
+    check_weights(side)
+    purpose = Purpose(fast_math, None if kernel is None else find_kernel(backend, kernel))
+    return Packed(side, backend.pack(b, purpose), backend, fast_math)
+
+
+def as_matrix(w: Operand) -> Operand:
+    """A host copy or view of a (KH, KW, C, N) filter as a K×N weight."""
+    *_, filters = shape = w.spec.shape
+    depth = shape[0] * shape[1] * shape[2]
+    scaling = w.scaling
+    if scaling is not None:
+        if scaling.block or any(size != 1 for p in scaling[:2] for size in p.shape[:-1]):
+            raise ValueError("w's scale or zero_point varies along K; use a scalar or (N,), without block")
+        scaling = Scaling.of(scaling.scale.reshape(-1), scaling.zero_point.reshape(-1))
+    return Operand(host_array(w.array.numpy().reshape(depth, filters)), scaling)

@@ -1,0 +1,69 @@
+"""A convolution's geometry: its arguments, and the window that they make over one input size."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from ..core.geometry import Window
+
+Pair = tuple[int, int]
+_LARGEST = 1 << 24  # keeps every offset that a kernel derives from the geometry far inside int64
+
+
+class Convolution(NamedTuple):
+    taps: Pair
+    stride: Pair
+    dilation: Pair
+    padding: tuple[Pair, Pair] | None  # None stands for "same"
+
+    @staticmethod
+    def read(taps: Pair, stride: Any, padding: Any, dilation: Any) -> Convolution:
+        if min(taps) < 1:
+            raise ValueError(f"w has {taps[0]}×{taps[1]} taps; a filter needs at least one")
+        return Convolution(
+            taps, _read_pair(stride, "stride", 1), _read_pair(dilation, "dilation", 1), _read_padding(padding)
+        )
+
+    def window(self, size: tuple[int, ...]) -> Window:
+        (top, height), (left, width) = (self._along(axis, size[axis]) for axis in (0, 1))
+        return Window(self.taps, self.stride, self.dilation, (top, left), (height, width))
+
+    def _along(self, axis: int, size: int) -> Pair:
+        """The padding before the input, and the number of outputs."""
+        reach = (self.taps[axis] - 1) * self.dilation[axis] + 1
+        stride = self.stride[axis]
+        if self.padding is None:
+            outputs = -(-size // stride)
+            return max((outputs - 1) * stride + reach - size, 0) // 2, outputs
+        padded = size + sum(self.padding[axis])
+        if padded < reach:
+            raise ValueError(
+                f"x is {padded} {('high', 'wide')[axis]} with its padding, but the dilated filter spans {reach}; "
+                "x must be NHWC, and at least as large as the filter"
+            )
+        return self.padding[axis][0], (padded - reach) // stride + 1
+
+
+def _read_pair(value: Any, argument: str, least: int) -> Pair:
+    try:
+        parts = [operator.index(part) for part in (value if hasattr(value, "__len__") else (value, value))]
+    except TypeError:
+        raise TypeError(f"{argument} is {value!r}; give an integer or a pair of them") from None
+    if len(parts) != 2 or min(parts) < least or max(parts) > _LARGEST:
+        raise ValueError(f"{argument} is {value!r}; give an integer or a pair, from {least} to {_LARGEST}")
+    return parts[0], parts[1]
+
+
+def _read_padding(padding: Any) -> tuple[Pair, Pair] | None:
+    if isinstance(padding, str):
+        name = padding.strip().lower()
+        if name not in ("same", "valid"):
+            raise ValueError(f"padding is {padding!r}; use 'same', 'valid', an integer, a pair, or two pairs")
+        return None if name == "same" else ((0, 0), (0, 0))
+    axes = padding if hasattr(padding, "__len__") else (padding, padding)
+    if len(axes) != 2:
+        raise ValueError(
+            f"padding is {padding!r}; give an integer, a pair, or ((top, bottom), (left, right))"
+        )
+    return _read_pair(axes[0], "padding", 0), _read_pair(axes[1], "padding", 0)
