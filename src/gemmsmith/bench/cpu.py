@@ -1,0 +1,212 @@
+"""The CPU benchmark: every contender in its own process, one running at a time."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import packages_distributions, version
+from statistics import median
+
+import gemmsmith as gs
+from gemmsmith.bench.libraries import PEER_MODULES, installed_peers
+from gemmsmith.bench.processes import Worker, WorkerError, Workers
+from gemmsmith.bench.request import Progress, Request
+from gemmsmith.bench.results import Comparison, Figure, Measurement, Report, Section
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.startup import measure_startup
+from gemmsmith.bench.worker import copies_to_fill
+from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
+from gemmsmith.cpu import describe
+
+_CACHE_FILLS = 2
+"""Weights count as read from memory when they fill the last-level cache this many times."""
+_HOPELESS_FACTOR = 4
+"""A peer this many times slower than the best one, whose calls outlast a round, gets no more rounds."""
+_MOST_ROUNDS_OF_LONG_CALLS = 3
+
+
+@dataclass(frozen=True)
+class _Job:
+    name: str
+    workload: Workload
+    threads: int
+    shapes: list[Shape]
+
+
+def run(request: Request, progress: Progress) -> Report:
+    names = _workload_names(request)
+    peers = _peer_libraries(request)
+    all_cores = gs.get_num_threads()
+    jobs = [
+        _Job(name, WORKLOADS[name], threads, _shapes(name, request))
+        for threads in request.threads or sorted({1, all_cores})
+        for name in names
+        if name != STARTUP
+    ]
+    cpu = describe()
+    steps = sum(len(job.shapes) for job in jobs) + (STARTUP in names)
+    done = 0
+    sections = []
+    with Workers() as workers:
+        bench = _Bench(request, peers, workers, _CACHE_FILLS * cpu["l3_bytes"])
+        for job in jobs:
+            comparisons = []
+            for shape in job.shapes:
+                progress(done / steps, f"{job.name}, {_setting(job)}: {shape}")
+                comparisons.append(bench.compare(job, shape))
+                done += 1
+            bench.release(job)
+            sections.append(_section(job, request, comparisons, all_cores))
+    if STARTUP in names:
+        progress(done / steps, "start-up")
+        sections.append(measure_startup(min(request.rounds, _MOST_ROUNDS_OF_LONG_CALLS)))
+    used = {peer.library for job in jobs for peer in job.workload.peers}
+    providers = packages_distributions() if "onnxruntime" in used & set(peers) else {}
+    libraries = ["gemmsmith", *(peer for peer in peers if peer in used)]
+    versions = {library: version(providers.get(library, [library])[0]) for library in libraries}
+    return Report(cpu["name"], tuple(sections), versions)
+
+
+def _workload_names(request: Request) -> list[str]:
+    known = [*WORKLOADS, STARTUP]
+    if request.workloads == ("all",):
+        return known
+    for name in request.workloads:
+        if name not in known:
+            raise ValueError(f"unknown workload {name!r}; use all, or any of {', '.join(known)}")
+    if request.workloads:
+        return list(dict.fromkeys(request.workloads))
+    shapes = request.shapes_or("layers")
+    if all(shape.window for shape in shapes):
+        return ["conv"]
+    return ["matmul" if any(shape.batch > 1 for shape in shapes) else "float32"]
+
+
+def _peer_libraries(request: Request) -> tuple[str, ...]:
+    installed = installed_peers()
+    for peer in request.peers or ():
+        if peer not in PEER_MODULES:
+            raise ValueError(f"unknown peer {peer!r}; use none, or any of {', '.join(PEER_MODULES)}")
+        if peer not in installed:
+            raise ValueError(f"peer {peer} is not installed; run: pip install {' '.join(PEER_MODULES[peer])}")
+    return installed if request.peers is None else request.peers
+
+
+def _shapes(name: str, request: Request) -> list[Shape]:
+    workload = WORKLOADS[name]
+    shapes = request.shapes_or(*workload.suites)
+    for shape in shapes:
+        if workload.is_convolution != (shape.window is not None):
+            kind = "convolutions, such as the suite resnet18" if workload.is_convolution else "matrix shapes"
+            raise ValueError(f"workload {name} takes {kind}, not {shape}")
+        if shape.batch > 1 and workload.recipe.packed:
+            raise ValueError(f"workload {name} packs one matrix; for {shape} use the workload matmul")
+    return shapes if request.rotate is None else [replace(shape, rotate=request.rotate) for shape in shapes]
+
+
+def _setting(job: _Job) -> str:
+    return "1 thread" if job.threads == 1 else f"{job.threads} threads"
+
+
+def _section(job: _Job, request: Request, comparisons: list[Comparison], all_cores: int) -> Section:
+    workload = job.workload
+    suites = request.suites_or(*workload.suites)
+    targets_apply = not request.shapes and set(suites) <= set(workload.suites)
+    figures = []
+    one_row_shares = [
+        row.ceiling_share
+        for shape, row in zip(job.shapes, comparisons, strict=True)
+        if shape.m == 1 and row.ceiling == "bandwidth" and row.ceiling_share
+    ]
+    if workload.one_row_bandwidth_share and one_row_shares:
+        limit = 100 * workload.one_row_bandwidth_share if job.threads == all_cores else None
+        name = "Slowest streaming of the weights under one row"
+        figures.append(Figure(name, 100 * min(one_row_shares), "% of the read bandwidth", at_least=limit))
+    targets = workload.targets if targets_apply else ()
+    return Section(job.name, workload.title, _setting(job), tuple(comparisons), targets, tuple(figures))
+
+
+class _Bench:
+    def __init__(
+        self, request: Request, peers: tuple[str, ...], workers: Workers, uncached_bytes: int
+    ) -> None:
+        self._request = request
+        self._libraries = {"gemmsmith", *peers}
+        self._workers = workers
+        self._uncached_bytes = uncached_bytes
+        self._ceilings: dict[tuple[str, int], tuple[float, float]] = {}
+
+    def compare(self, job: _Job, shape: Shape) -> Comparison:
+        contenders = self._contenders(job)
+        workers = self._workers.assign(contenders, job.threads)
+        ours, *peers = self._time(workers, self._check(job, shape, contenders, workers))
+        comparison = Comparison(str(shape), shape.operations, ours, tuple(peers))
+        if not (ours.right and ours.seconds and ours.weight_bytes):
+            return comparison
+        key = job.workload.arithmetic, job.threads
+        if key not in self._ceilings:
+            self._ceilings[key] = workers[0].ask("ceilings", *key)
+        peak, bandwidth = self._ceilings[key]
+        shares = {"peak": shape.operations / ours.seconds / peak}
+        copies = copies_to_fill(self._rotated_bytes(shape), ours.weight_bytes)
+        if copies * ours.weight_bytes >= self._uncached_bytes:
+            shares["bandwidth"] = ours.weight_bytes / ours.seconds / bandwidth
+        ceiling = max(shares, key=shares.__getitem__)
+        return replace(comparison, ceiling_share=shares[ceiling], ceiling=ceiling)
+
+    def release(self, job: _Job) -> None:
+        """Free the weights that this job's workers hold, since the next job may leave some of them idle."""
+        for worker in self._workers.assign(self._contenders(job), job.threads):
+            with suppress(WorkerError):  # Already reported with the shapes.
+                worker.ask("release")
+
+    def _contenders(self, job: _Job) -> list[Contender]:
+        peers = [peer for peer in job.workload.peers if peer.library in self._libraries]
+        return [Contender("gemmsmith", "gemmsmith", job.workload.recipe), *peers]
+
+    def _rotated_bytes(self, shape: Shape) -> int:
+        return self._uncached_bytes if shape.rotate else 0
+
+    def _check(
+        self, job: _Job, shape: Shape, contenders: list[Contender], workers: list[Worker]
+    ) -> list[Measurement]:
+        for contender, worker in zip(contenders, workers, strict=True):
+            options = {"kernel": self._request.kernel} if worker is workers[0] else {}
+            worker.send("load", contender, shape, job.threads, options)
+        checked = {}
+        for contender, worker in zip(contenders, workers, strict=True):
+            try:
+                worker.receive()
+            except WorkerError as error:
+                checked[contender] = Measurement(contender.name, None, right=False, problem=str(error))
+        for contender, worker in zip(contenders, workers, strict=True):
+            try:
+                if contender not in checked:
+                    checked[contender] = worker.ask("check", self._rotated_bytes(shape))
+            except WorkerError as error:
+                checked[contender] = Measurement(contender.name, None, right=False, problem=str(error))
+        return [checked[contender] for contender in contenders]
+
+    def _time(self, workers: list[Worker], checked: list[Measurement]) -> list[Measurement]:
+        seconds = self._request.seconds / self._request.rounds
+        measurements = list(checked)
+        times: list[list[float]] = [[] for _ in workers]
+        running = [index for index, entry in enumerate(checked) if entry.first_call_seconds is not None]
+        for round_number in range(1, self._request.rounds + 1):
+            for index in running:
+                try:
+                    times[index].append(workers[index].ask("time", seconds))
+                    measurements[index] = replace(checked[index], seconds=median(times[index]))
+                except WorkerError as error:
+                    measurements[index] = replace(
+                        checked[index], seconds=None, right=False, problem=str(error)
+                    )
+            best_peer = min(
+                (peer.seconds for peer in measurements[1:] if peer.right and peer.seconds), default=0
+            )
+            running = [
+                index
+                for index in running
+                if (call := measurements[index].seconds)
+                and not (index and best_peer and call > max(seconds, _HOPELESS_FACTOR * best_peer))
+                and not (call > self._request.seconds and round_number >= _MOST_ROUNDS_OF_LONG_CALLS)
+            ]
+        return measurements

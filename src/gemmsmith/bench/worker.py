@@ -1,0 +1,128 @@
+"""The process that one contender runs in: `python -m gemmsmith.bench.worker LIBRARY DESCRIPTOR`."""
+
+import sys
+from dataclasses import replace
+from importlib import import_module
+from itertools import cycle, islice
+from multiprocessing.connection import Connection
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+from gemmsmith.bench.libraries import Call, Runner
+from gemmsmith.bench.operands import Weights, find_error, random_input
+from gemmsmith.bench.results import Measurement
+from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.workloads import Contender
+
+_WARM_UP_SHARE = 0.2
+_SHORTEST_SAMPLE_SECONDS = 1e-4
+"""Quicker calls are timed in batches, so that reading the clock does not count."""
+_MOST_COPIES = 256
+
+
+class Service:
+    """The commands of a worker. For each shape come `load`, `check`, and `time` once per round."""
+
+    def __init__(self, library: str) -> None:
+        self._module = import_module(f"gemmsmith.bench.libraries.{library}")
+        self._loaded: tuple[Any, ...] = ()
+        self._runner: Runner | None = None
+        self._copies: list[Any] = []
+        self._calls: cycle[Call] = cycle(())
+        self._pack_seconds = 0.0
+        self._call_seconds = 0.0
+
+    def load(self, contender: Contender, shape: Shape, threads: int, options: dict[str, Any]) -> None:
+        """Make the operands. Nothing is timed here, so all workers do it at once."""
+        self._contender, self._shape = contender, shape
+        self._a = random_input(contender.recipe, shape)
+        wanted = (contender, replace(shape, m=0), threads, options)
+        if wanted != self._loaded:
+            self.release()
+            self._runner = self._module.LibraryRunner(Weights(contender.recipe, shape), threads, **options)
+            self._loaded = wanted
+
+    def release(self) -> None:
+        self._loaded, self._runner, self._copies, self._calls = (), None, [], cycle(())
+
+    def check(self, rotated_bytes: int) -> Measurement:
+        """Pack, call once and check the answer; then copy the weights until they fill `rotated_bytes`."""
+        runner = self._runner
+        assert runner
+        if not self._copies:
+            start = perf_counter()
+            self._copies.append(runner.pack())
+            self._pack_seconds = perf_counter() - start
+        packed = self._copies[0]
+        call = runner.bind(packed, self._a)
+        start = perf_counter()
+        result = call()
+        self._call_seconds = perf_counter() - start
+        problem = find_error(runner.to_numpy(result), self._a, runner.weights, self._shape)
+
+        weight_bytes = runner.weight_bytes(packed)
+        while len(self._copies) < copies_to_fill(rotated_bytes, weight_bytes):
+            self._copies.append(runner.pack())
+        calls = [call, *(runner.bind(copy, self._a) for copy in self._copies[1:])]
+        for first_call in calls[1:]:
+            first_call()
+        self._calls = cycle(calls)
+        return Measurement(
+            self._contender.name,
+            seconds=None,
+            right=problem is None,
+            problem=problem,
+            pack_seconds=self._pack_seconds if runner.recipe.packed else None,
+            first_call_seconds=self._call_seconds,
+            kernel=runner.kernel(packed, self._a),
+            weight_bytes=weight_bytes,
+        )
+
+    def time(self, seconds: float) -> float:
+        """The median time of a call over about `seconds`, once threads are awake and caches are warm."""
+        start = perf_counter()
+        samples: list[tuple[float, float]] = []
+        while not samples or samples[-1][0] < seconds:
+            count = max(1, int(_SHORTEST_SAMPLE_SECONDS / self._call_seconds))
+            batch = islice(self._calls, count)
+            before = perf_counter()
+            for call in batch:
+                call()
+            after = perf_counter()
+            self._call_seconds = (after - before) / count
+            samples.append((after - start, self._call_seconds))
+        warm = samples[1:] or samples
+        return median(each for elapsed, each in warm if elapsed >= _WARM_UP_SHARE * seconds)
+
+    def ceilings(self, arithmetic: str, threads: int) -> tuple[float, float]:
+        """Operations and bytes per second that this CPU can reach."""
+        from gemmsmith import set_num_threads
+        from gemmsmith.cpu import ceilings
+
+        set_num_threads(threads)
+        return ceilings.multiply_add_rate(arithmetic), ceilings.read_bandwidth()
+
+
+def copies_to_fill(rotated_bytes: int, weight_bytes: int) -> int:
+    return max(1, min(_MOST_COPIES, -(-rotated_bytes // weight_bytes)))
+
+
+def serve(library: str, connection: Connection) -> None:
+    """Answer each command with (result, None) or (None, what went wrong), until the other end closes."""
+    service = None
+    while True:
+        try:
+            command, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            service = service or Service(library)
+            reply: tuple[Any, str | None] = getattr(service, command)(*arguments), None
+        except Exception as error:
+            reply = None, " ".join(f"{type(error).__name__}: {error}".split())
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Connection(int(sys.argv[2])))

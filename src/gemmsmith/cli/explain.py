@@ -1,0 +1,57 @@
+"""Show which kernel a product would run on, and why not the others."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+import gemmsmith as gs
+from gemmsmith.bench.shapes import parse_shape
+from gemmsmith.cli import terminal
+from gemmsmith.cli.operands import read_activation
+from gemmsmith.core.dtypes import NIBBLES, as_dtype
+from gemmsmith.core.quantized import BLOCK_UNIT
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shape", metavar="MxNxK", help="such as 128x768x768, or '96 of 128x128x32'")
+    parser.add_argument("--dtype", default="float32", help="the type of A (default: %(default)s)")
+    parser.add_argument("--weights", metavar="DTYPE", help="the type of B, if it differs: int8, int4, …")
+    parser.add_argument("--packed", action="store_true", help="explain a gs.Gemm layer instead of gs.matmul")
+    parser.add_argument("--transpose-b", action="store_true", help="B is stored as N×K")
+    parser.add_argument("--activation", help="such as relu, gelu, leaky_relu:0.2 or clamp:0,6")
+    parser.add_argument("--quantize-input", choices=("row", "block"), help="quantise A to int8 on the fly")
+    parser.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
+    parser.add_argument("-t", "--threads", type=terminal.count, help="(default: all cores)")
+    parser.add_argument("--kernel", help="ask for this kernel")
+    parser.add_argument("--device", help="cpu (the default), opencl[:N] or cuda[:N]")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    shape = parse_shape(arguments.shape)
+    if arguments.threads:
+        gs.set_num_threads(arguments.threads)
+    a_dtype = as_dtype(arguments.dtype, "--dtype")
+    b_dtype = as_dtype(arguments.weights or arguments.dtype, "--weights")
+    batch = (shape.batch,) if shape.batch > 1 else ()
+    # Zeros take no memory until they are read.
+    a = np.zeros((*batch, shape.m, shape.k), a_dtype.numpy)
+    b: Any = np.zeros((*batch, shape.k, shape.n), b_dtype.numpy)
+    if arguments.transpose_b:
+        b = b.reshape(*batch, shape.n, shape.k).swapaxes(-1, -2)
+    if b_dtype in NIBBLES:
+        b = gs.Quantized(b, np.ones((-(-shape.k // BLOCK_UNIT), shape.n), np.float32), block=BLOCK_UNIT)
+    options: dict[str, Any] = {
+        "activation": read_activation(arguments.activation),
+        "quantize_input": arguments.quantize_input,
+        "fast_math": arguments.fast_math,
+        "kernel": arguments.kernel,
+        "device": arguments.device,
+    }
+    explanation = gs.Gemm(b, **options).explain(a) if arguments.packed else gs.explain(a, b, **options)
+    if arguments.json:
+        candidates = [candidate._asdict() for candidate in explanation.candidates]
+        terminal.print_json({"chosen": explanation.chosen, "candidates": candidates})
+    else:
+        print(explanation)
+    return 0

@@ -1,0 +1,65 @@
+"""Operands and activations as they are written on the command line."""
+
+import difflib
+import re
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gemmsmith as gs
+from gemmsmith.core.dtypes import BFLOAT16
+from gemmsmith.operators.tensor_file import TensorFile
+
+_TENSOR = re.compile(r"(.*\.safetensors)(?::(.*))?", re.IGNORECASE | re.DOTALL)
+_NAMES_SHOWN = 4
+
+
+def read_operand(text: str) -> NDArray[Any]:
+    """Map `file.npy` or `file.safetensors:tensor` into memory."""
+    if (match := _TENSOR.fullmatch(text)) and not text.lower().endswith(".npy"):
+        return _read_tensor(Path(match[1]).expanduser(), match[2])
+    try:
+        array = np.lib.format.open_memmap(Path(text).expanduser(), mode="r")
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        raise ValueError(f"{text} {_npy_fault(str(error))}") from None
+    # This is all that `np.save` records of bfloat16.
+    return array.view(BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
+
+
+def _npy_fault(message: str) -> str:
+    if "Python objects" in message:
+        return "holds pickled Python objects, which are never loaded; save a numeric array"
+    if "magic string is not correct" in message:
+        return "is not a .npy file (pickles, .npz archives and text are not read); write it with numpy.save"
+    return f"is truncated or damaged ({message})"
+
+
+def _read_tensor(path: Path, name: str | None) -> NDArray[Any]:
+    file = TensorFile(path)
+    names = list(file.entries)
+    if not name and len(names) == 1:
+        name = names[0]
+    if name in file.entries:
+        return file.read(name)
+    if name and (close := difflib.get_close_matches(name, names, _NAMES_SHOWN)):
+        raise ValueError(f"{path} has no tensor {name!r}; the nearest names are {', '.join(close)}")
+    some = ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
+    fault = f"has no tensor {name!r}" if name else f"needs a tensor's name, as in {path.name}:NAME"
+    raise ValueError(f"{path} {fault}; it holds {len(names)} tensors: {some}")
+
+
+def read_activation(text: str | None) -> gs.Activation | None:
+    """Read `gelu`, `clamp(0, 6)` or `clamp:0,6`."""
+    if text is None:
+        return None
+    name, *parameters = re.sub(r"[(),:=]", " ", text).split() or [""]
+    try:
+        numbers = [float(parameter) for parameter in parameters]
+    except ValueError:
+        raise ValueError(
+            f"activation is {text!r}; write a name, or one with numbers like clamp:0,6"
+        ) from None
+    return gs.Activation(name, *numbers)

@@ -1,0 +1,72 @@
+"""Multiply two matrices from files: D = activation(alpha·A·B + beta·bias)."""
+
+import argparse
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gemmsmith as gs
+from gemmsmith.cli import terminal
+from gemmsmith.cli.operands import read_activation, read_operand
+from gemmsmith.operators.atomic_file import replacing
+
+# Types that a .npy file can name.
+_RESULT_TYPES = ("float16", "float32", "float64", "int32", "int64")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="M×K, or a batch of them: file.npy or file.safetensors:tensor")
+    parser.add_argument("b", metavar="B", help="K×N, or a batch of them, in the same forms")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="D.npy", help="where to write D")
+    parser.add_argument("--transpose-a", action="store_true", help="A is stored as K×M")
+    parser.add_argument("--transpose-b", action="store_true", help="B is stored as N×K, as PyTorch stores it")
+    parser.add_argument("--bias", metavar="FILE", help="anything that broadcasts to D, in the same forms")
+    parser.add_argument("--alpha", type=float, default=1.0, help="scales the product")
+    parser.add_argument("--beta", type=float, default=1.0, help="scales the bias")
+    parser.add_argument("--activation", help="such as relu, gelu, leaky_relu:0.2 or clamp:0,6")
+    parser.add_argument("--out-dtype", choices=_RESULT_TYPES, help="the type of D")
+    parser.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
+    parser.add_argument("--kernel", help="run this kernel instead of the selected one")
+    parser.add_argument("--device", help="cpu (the default), opencl[:N] or cuda[:N]")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    a = _oriented(read_operand(arguments.a), arguments.transpose_a)
+    b = _oriented(read_operand(arguments.b), arguments.transpose_b)
+    if min(a.ndim, b.ndim) >= 2 and b.shape[-2] != a.shape[-1] == b.shape[-1]:
+        change = "leave out" if arguments.transpose_b else "add"
+        raise ValueError(f"K differs: A is {_describe(a)} and B is {_describe(b)}; {change} --transpose-b")
+    options: dict[str, Any] = {
+        "bias": None if arguments.bias is None else read_operand(arguments.bias),
+        "alpha": arguments.alpha,
+        "beta": arguments.beta,
+        "activation": read_activation(arguments.activation),
+        "out_dtype": arguments.out_dtype or ("float32" if a.dtype.name == "bfloat16" else None),
+        "fast_math": arguments.fast_math,
+        "kernel": arguments.kernel,
+        "device": arguments.device,
+    }
+    kernel = gs.explain(a, b, **options).chosen
+    with replacing(arguments.output) as draft, draft.open("wb") as file:
+        start = perf_counter()
+        result = np.asarray(gs.matmul(a, b, **options))
+        seconds = perf_counter() - start
+        np.save(file, result)
+    if arguments.json:
+        summary = {"shape": result.shape, "dtype": result.dtype.name, "kernel": kernel, "seconds": seconds}
+        terminal.print_json({"output": str(arguments.output), **summary})
+    else:
+        product = f"{_describe(a)} · {_describe(b)} → {_describe(result)}"
+        print(f"{arguments.output}: {product}, by {kernel} in {seconds * 1e3:,.1f} ms")
+    return 0
+
+
+def _oriented(array: NDArray[Any], transpose: bool) -> NDArray[Any]:
+    return array.swapaxes(-1, -2) if transpose and array.ndim >= 2 else array
+
+
+def _describe(array: NDArray[Any]) -> str:
+    return f"{'×'.join(map(str, array.shape)) or 'scalar'} {array.dtype.name}"
