@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .dtypes import INT4, UINT4
+
 Decoded = tuple[NDArray[Any], NDArray[np.float32], NDArray[np.int32]]
 
-Q4_0_BLOCK = 32
-_Q4_0_LAYOUT = np.dtype([("scale", "<f2"), ("pairs", "u1", Q4_0_BLOCK // 2)])
+_Q4_0_BLOCK = 32
+_Q4_0_LAYOUT = np.dtype([("scale", "<f2"), ("pairs", "u1", _Q4_0_BLOCK // 2)])
 
 
 def decode_q4_0(blocks: ArrayLike | bytes, shape: Sequence[int]) -> Decoded:
@@ -19,10 +21,10 @@ def decode_q4_0(blocks: ArrayLike | bytes, shape: Sequence[int]) -> Decoded:
     A block is a float16 scale and 16 bytes; byte j holds values j and j + 16, each plus 8.
     """
     sizes = tuple(map(operator.index, shape))
-    if len(sizes) != 2 or min(sizes) < 0 or sizes[1] % Q4_0_BLOCK:
-        raise ValueError(f"shape is {sizes}; Q4_0 holds (N, K) with K a multiple of {Q4_0_BLOCK}")
+    if len(sizes) != 2 or min(sizes) < 0 or sizes[1] % _Q4_0_BLOCK:
+        raise ValueError(f"shape is {sizes}; Q4_0 holds (N, K) with K a multiple of {_Q4_0_BLOCK}")
     columns, depth = sizes
-    count = depth // Q4_0_BLOCK
+    count = depth // _Q4_0_BLOCK
     raw = _bytes("blocks", blocks, columns * count * _Q4_0_LAYOUT.itemsize, f"shape {sizes}")
     records = raw.view(_Q4_0_LAYOUT).reshape(columns, count)
     nibbles = np.concatenate([records["pairs"] & 15, records["pairs"] >> 4], axis=-1)
@@ -37,10 +39,6 @@ def decode_matmulnbits(
     `b` is (N, blocks, block / 2) with neighbours along K in one byte. Zero points are packed the same
     way, or are whole numbers in the type of `scales`; without them they are 8.
     """
-    import ml_dtypes  # slow to import, so only when one of its types is asked for
-
-    if operator.index(block) <= 0 or block % 32:
-        raise ValueError(f"block is {block}; use a positive multiple of 32")
     if operator.index(k) <= 0:
         raise ValueError(f"k is {k}; it is the positive length of the axis that is summed")
     count = -(-k // block)
@@ -54,7 +52,7 @@ def decode_matmulnbits(
     nibbles = _split_bytes(raw).reshape(columns, count * block)[:, :k].T
     if zero_points is None:
         return _signed(nibbles), scale, np.zeros((), np.int32)
-    return nibbles.astype(ml_dtypes.uint4), scale, _zero_points(zero_points, columns, count, source).T
+    return nibbles.astype(UINT4.numpy), scale, _zero_points(zero_points, columns, count, source).T
 
 
 def _zero_points(given: ArrayLike, columns: int, count: int, source: str) -> NDArray[np.int32]:
@@ -86,6 +84,4 @@ def _split_bytes(raw: NDArray[np.uint8]) -> NDArray[Any]:
 
 def _signed(nibbles: NDArray[Any]) -> NDArray[Any]:
     """Values stored plus 8, as int4: the kernels are quicker without a zero point."""
-    import ml_dtypes  # slow to import, so only when one of its types is asked for
-
-    return (nibbles.astype(np.int8) - 8).astype(ml_dtypes.int4)
+    return (nibbles.astype(np.int8) - 8).astype(INT4.numpy)

@@ -1,0 +1,139 @@
+"""D = activation(alpha · A·B + beta · bias + previous)."""
+
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.reference.activations import activate, limits
+from gemmsmith.reference.expected import Array, Expected
+from gemmsmith.reference.operand import NARROW_FLOATS, Operand
+from gemmsmith.reference.rounding import requantize_reals, requantize_sums
+
+# Scales, alpha, beta, the bias and the previous result are each rounded once and applied once.
+_EPILOGUE_ROUNDINGS = 10
+
+
+@np.errstate(all="ignore")
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    previous: Any = None,
+    bias: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: Any = None,
+    out_dtype: Any = None,
+    requantize: Any = None,
+    fast_math: bool = False,
+    quantize_input: str | None = None,
+) -> Expected:
+    """What `gemmsmith.matmul` must return for host arrays. `previous` is `out` before accumulating."""
+    left, right = Operand.of(a), Operand.of(b)
+    natural = result_type(left, right)
+    if out_dtype is None and previous is not None:
+        out_dtype = np.asarray(previous).dtype
+    dtype = natural if out_dtype is None else dtype_named(out_dtype)
+    bias = None if bias is None or beta == 0 else np.asarray(bias)
+
+    if requantize is not None:
+        whole_bias = bias is None or bias.dtype.kind in "iu"
+        exact_sums = left.has_levels and right.has_levels and not right.blocked
+        product_scale = left.scale * right.scale
+        if right.data.ndim == 1 and product_scale.ndim:
+            product_scale = product_scale[..., 0]  # the result has no column axis
+        if exact_sums and whole_bias and left.scale.size == 1 and limits(activation) and alpha == beta == 1:
+            return requantize_sums(_integer_sums(left, right, bias), product_scale, requantize, activation)
+        if exact_sums and whole_bias and bias is not None:
+            bias = bias * product_scale  # it counts steps of the sum, not real units
+    elif dtype.kind in "iu":
+        return _integer_result(_integer_sums(left, right, bias), previous, activation, dtype)
+
+    precision = np.finfo(np.float64 if natural == np.float64 else np.float32)
+    left, right = _as_used(left, right, fast_math, quantize_input)
+    product, size, error = _float_sums(left, right, precision)
+    terms = [] if bias is None else [beta * bias.astype(np.float64)]
+    if previous is not None:
+        terms.append(np.asarray(previous).astype(np.float64).reshape(product.shape))
+    value = np.asarray(alpha * product + sum(terms))
+    size = abs(alpha) * size + sum(map(np.abs, terms))
+    error = abs(alpha) * error + _EPILOGUE_ROUNDINGS * float(precision.eps) / 2 * size
+    # Zero points taken off after summing turn an infinity into NaN.
+    unsure = right.has_levels & np.isinf(product)
+    value, error = activate(
+        activation, value, np.where(unsure, np.inf, np.where(np.isfinite(value), error, 0))
+    )
+    if requantize is not None:
+        return requantize_reals(value, error, product_scale, requantize)
+    return Expected.within(value, error, dtype)
+
+
+def dtype_named(given: Any) -> np.dtype[Any]:
+    if isinstance(given, str) and given in ("bfloat16", "int4", "uint4"):
+        import ml_dtypes  # slow to import, so only when one of its types is asked for
+
+        given = getattr(ml_dtypes, given)
+    return np.dtype(np.dtype(given).type)
+
+
+def result_type(a: Operand, b: Operand) -> np.dtype[Any]:
+    if a.has_levels and b.has_levels:
+        return np.dtype(np.float32 if a.quantized or b.quantized else np.int32)
+    if a.type in NARROW_FLOATS and (b.has_levels or b.type == a.type):
+        return dtype_named(a.type)
+    if a.type in NARROW_FLOATS and b.type in NARROW_FLOATS:
+        return np.dtype(np.float32)
+    if a.has_levels and b.type == "bfloat16":
+        return dtype_named(b.type)  # as NumPy has it for float16
+    return np.result_type(*("float32" if side.type == "bfloat16" else side.type for side in (a, b)))
+
+
+def _integer_sums(a: Operand, b: Operand, bias: Array | None) -> Array:
+    """Σ (a − za)(b − zb) + bias, modulo 2⁶⁴."""
+    if a.has_levels and b.has_levels:
+        # Exact in float64 up to K = 2³⁷, and far quicker than NumPy's integer loop.
+        sums = np.asarray(a.steps @ b.steps).astype(np.int64)
+    else:
+        wide = np.asarray(a.data.astype(np.int64) @ b.data.astype(np.int64))
+        sums = wide.astype(result_type(a, b)).astype(np.int64)
+    return sums if bias is None else np.asarray(sums + bias.astype(np.int64))
+
+
+def _integer_result(sums: Array, previous: Any, activation: Any, dtype: np.dtype[Any]) -> Expected:
+    if previous is not None:
+        sums = sums + np.asarray(previous).astype(np.int64).reshape(sums.shape)
+    whole_range = np.iinfo(dtype)
+    low, high = (int(min(max(limit, whole_range.min), whole_range.max)) for limit in limits(activation) or ())
+    return Expected.exactly(np.asarray(np.clip(sums.astype(dtype), low, high)))
+
+
+def _as_used(a: Operand, b: Operand, fast_math: bool, quantize_input: str | None) -> tuple[Operand, Operand]:
+    """The operands with every rounding that the contract allows before they are multiplied."""
+    if quantize_input is not None:
+        return a.quantized_by(quantize_input), b
+    if b.has_levels and a.type in NARROW_FLOATS and (fast_math or a.type != "float32"):
+        # A scale may be rounded, and then its product with the data.
+        b = b.rounded_to("bfloat16" if fast_math else a.type, times=2)
+    rounded = NARROW_FLOATS if fast_math else ("bfloat16",)
+    a, b = (side.rounded_to("bfloat16") if side.type in rounded else side for side in (a, b))
+    return a, b
+
+
+def _float_sums(a: Operand, b: Operand, precision: np.finfo[Any]) -> tuple[Array, Array, Array]:
+    """A·B, the size of what was added to make it, and its worst error in any order of summing."""
+    real_a, real_b = a.real, b.real
+    product = np.asarray(real_a @ real_b)
+    if a.has_levels and b.has_levels and not b.blocked and np.ndim(a.doubt) == 0:
+        return product, np.abs(product), np.zeros_like(product)  # summed as integers
+
+    size = np.asarray(a.magnitude @ b.magnitude)
+    unit, depth = float(precision.eps) / 2, real_a.shape[-1]
+    # Two for each term where the reference itself rounds as coarsely as the kernel.
+    roundings = depth * (2 if precision.bits == 64 else 1)
+    error = roundings * (unit * size + float(precision.smallest_normal) * (size > 0))
+    if a.is_whole and b.is_whole:
+        error = np.where(size * unit <= 1, 0, error)  # no partial sum needs rounding
+    doubt_a, doubt_b = np.broadcast_to(a.doubt, real_a.shape), np.broadcast_to(b.doubt, real_b.shape)
+    if doubt_a.any() or doubt_b.any():
+        error = error + doubt_a @ (np.abs(real_b) + doubt_b) + np.abs(real_a) @ doubt_b
+    return product, size, error

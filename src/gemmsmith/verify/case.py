@@ -1,0 +1,229 @@
+"""One product to check, described completely by a line of text."""
+
+import ast
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from gemmsmith.reference.activations import FUNCTIONS
+
+FLOATS = ("float32", "float16", "bfloat16")
+BYTES = ("int8", "uint8")
+NIBBLES = ("int4", "uint4")
+WIDE = ("float64", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+ROUNDINGS = ("nearest_even", "gemmlowp", "double_half_up", "ruy")
+CLAMPS = ("relu", "relu6", "clamp")
+EXTREMES = ("min_min", "min_max", "max_min", "max_max")
+LAYOUTS = (
+    "dense",
+    "transposed",
+    "padded",
+    "strided",
+    "reversed",
+    "unaligned",
+    "swapped",
+    "pitched",
+    "pitched_transposed",
+)
+
+# Filter size, stride, padding and dilation.
+WINDOWS: dict[str, tuple[tuple[int, int], Any, Any, Any]] = {
+    "pointwise": ((1, 1), 1, 0, 1),
+    "strided_pointwise": ((1, 1), 2, 0, 1),
+    "same": ((3, 3), 1, "same", 1),
+    "valid": ((2, 3), 1, 0, 1),
+    "strided": ((3, 3), 2, 1, 1),
+    "strided_same": ((2, 4), (2, 3), "same", 1),
+    "dilated": ((3, 2), (1, 2), (2, 1), (2, 3)),
+    "lopsided": ((3, 3), (2, 1), ((0, 4), (3, 0)), 1),
+}
+
+# The values of each field that has a fixed set of them.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "entry": ("matmul", "packed", "layer", "conv"),
+    "a": FLOATS + BYTES + WIDE,
+    "b": FLOATS + BYTES + NIBBLES + WIDE,
+    "out": (None, *FLOATS, *BYTES, *WIDE),
+    "batch": (None, "a", "b", "both", "cross", "vector_a", "vector_b"),
+    "view": (None, "a", "out", "both"),
+    "window": tuple(WINDOWS),
+    "a_layout": (*LAYOUTS, "broadcast"),
+    "b_layout": (*LAYOUTS, "broadcast"),
+    "out_layout": (*LAYOUTS, "fresh"),
+    "edge": ("end", "start"),
+    "values": ("random", "whole", "ties", "nan", *EXTREMES),
+    "bias": (None, "scalar", "row", "column", "matrix", "full"),
+    "activation": (None, *FUNCTIONS),
+    "a_scale": (None, "tensor", "row"),
+    "a_zero": (None, "tensor", "row"),
+    "b_scale": (None, "tensor", "column", "block"),
+    "b_zero": (None, "tensor", "column", "block"),
+    "rounding": (None, *ROUNDINGS),
+    "quantize_input": (None, "row", "block"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Everything about a call, down to where its arrays lie and what they hold."""
+
+    device: str = "cpu"
+    kernel: str | None = None
+    entry: str = "matmul"  # "packed" is matmul with a Packed
+    a: str = "float32"
+    b: str = "float32"
+    out: str | None = None  # None leaves the type to the library
+    m: int = 5  # with a 3-D view, the rows of one plane; in a convolution, the image's width
+    n: int = 19
+    k: int = 37  # in a convolution, the channels
+    batch: str | None = None  # which operands have batch axes, or which is 1-D
+    view: str | None = None  # which side has its rows split into planes
+    window: str = "same"
+    a_layout: str = "dense"
+    b_layout: str = "dense"
+    out_layout: str = "dense"  # "fresh" passes no `out`
+    edge: str = "end"  # which end of each buffer touches an unmapped page
+    values: str = "random"
+    bias: str | None = None
+    real_bias: bool = False  # a float bias where an integer one would keep requantising exact
+    alpha: float = 1.0
+    beta: float = 1.0
+    activation: str | None = None
+    accumulate: bool = False
+    a_scale: str | None = None  # None is a plain array
+    a_zero: str | None = None
+    b_scale: str | None = None
+    b_zero: str | None = None
+    block: int = 32
+    rounding: str | None = None  # None does not requantise
+    fixed_point: bool = False
+    bounds: bool = False
+    fast_math: bool = False
+    quantize_input: str | None = None
+    seed: int = 0
+
+    def __str__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return " ".join(f"{field.name}={value}" for field, value in values if value != field.default)
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        """The inverse of `str`."""
+        defaults = {field.name: field.default for field in fields(cls)}
+        given: dict[str, Any] = {}
+        for word in text.split():
+            name, _, value = word.partition("=")
+            if name not in defaults:
+                raise ValueError(f"case has the field {name!r}; the fields are {', '.join(defaults)}")
+            given[name] = _parse_field(name, value, defaults[name])
+        return cls(**given)
+
+    def but(self, **changes: Any) -> "Case":
+        return replace(self, **changes)
+
+    @property
+    def command(self) -> str:
+        return f"gemmsmith verify --case '{self}'"
+
+    @property
+    def sums_are_integers(self) -> bool:
+        return "float" not in self.a + self.b and self.b_scale != "block"
+
+    @property
+    def result_is_integer(self) -> bool:
+        """Whether the result is the integer sums themselves."""
+        if self.rounding or not self.sums_are_integers:
+            return False
+        return "int" in self.out if self.out else not (self.a_scale or self.b_scale)
+
+
+def _parse_field(name: str, text: str, default: Any) -> Any:
+    if name in CHOICES:
+        choices = {str(choice): choice for choice in CHOICES[name]}
+        if text not in choices:
+            raise ValueError(f"case has {name}={text}; use one of {', '.join(choices)}")
+        return choices[text]
+    if default is None or isinstance(default, str):
+        return text
+    try:
+        return type(default)(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError):
+        raise ValueError(f"case has {name}={text}; use a value like {default}") from None
+
+
+def legal(case: Case) -> Case:
+    """The nearest case that the contract allows: options that make no sense together are dropped."""
+    if case.a == "float64" != case.b:
+        case = case.but(entry="matmul")  # narrower packed weights are refused
+    for repair in (_legal_geometry, _legal_operands, _legal_result, _legal_epilogue):
+        case = case.but(**repair(case))
+    return case
+
+
+def _legal_geometry(case: Case) -> dict[str, Any]:
+    changes: dict[str, Any] = {"window": Case.window}
+    vector = case.batch in ("vector_a", "vector_b")
+    if case.entry == "conv":
+        changes = {"batch": None, "view": None, "m": max(case.m, 1), "k": max(case.k, 1), "n": max(case.n, 1)}
+        changes |= {name: "tensor" for name in ("a_scale", "a_zero") if getattr(case, name)}
+        changes |= {name: "column" for name in ("b_scale", "b_zero") if getattr(case, name) == "block"}
+        changes |= {"quantize_input": None, "bias": "row" if case.bias == "column" else case.bias}
+    elif vector or (case.view and case.batch in ("b", "cross")):
+        changes["view"] = None
+    if case.b_scale == "block" and case.batch not in (None, "a", "vector_a"):
+        changes["batch"] = None
+    return changes
+
+
+def _legal_operands(case: Case) -> dict[str, Any]:
+    a_scale = case.a_scale if case.a in BYTES and case.b in BYTES + NIBBLES else None
+    quantizable = case.b in BYTES + NIBBLES and case.a in FLOATS + BYTES
+    b_scale = (case.b_scale or ("column" if case.b in NIBBLES else None)) if quantizable else None
+    b_zero = case.b_zero if b_scale else None
+    if b_zero and "block" in (b_scale, b_zero):
+        b_zero = b_scale
+    if case.batch == "vector_b":
+        b_scale, b_zero = b_scale and "tensor", b_zero and "tensor"
+    a_zero = case.a_zero if a_scale else None
+    if case.batch == "vector_a":
+        a_scale, a_zero = a_scale and "tensor", a_zero and "tensor"
+    return {
+        "a_scale": a_scale,
+        "a_zero": a_zero,
+        "b_scale": b_scale,
+        "b_zero": b_zero,
+        "block": case.block if b_scale == "block" else Case.block,
+        "quantize_input": case.quantize_input if case.a in FLOATS and b_scale else None,
+        "fast_math": case.fast_math and case.a in FLOATS and case.b not in WIDE,
+    }
+
+
+def _legal_result(case: Case) -> dict[str, Any]:
+    plain = {"rounding": None, "fixed_point": False, "bounds": False}
+    if case.a in WIDE or case.b in WIDE or (case.a in BYTES and case.b in FLOATS):
+        return plain | {"out": None}
+    if case.rounding is None or case.b_scale == "block":
+        allowed = FLOATS + (("int32", "int64") if case.sums_are_integers else ())
+        return plain | {"out": case.out if case.out in allowed else None}
+    exact = (
+        case.sums_are_integers
+        and case.a_scale != "row"
+        and not (case.bias and case.real_bias)
+        and case.activation in (None, *CLAMPS)
+    )
+    return {
+        "out": case.out if case.out in (*BYTES, "int16") else "int8",
+        "rounding": case.rounding if exact else "nearest_even",
+        "fixed_point": case.fixed_point and exact and case.rounding != "nearest_even",
+    }
+
+
+def _legal_epilogue(case: Case) -> dict[str, Any]:
+    changes: dict[str, Any] = {
+        "accumulate": case.accumulate and not case.rounding and case.out_layout != "fresh",
+        "real_bias": case.real_bias and bool(case.bias and case.rounding) and case.sums_are_integers,
+    }
+    if case.rounding or case.result_is_integer:
+        changes |= {"alpha": 1.0, "beta": 1.0}
+    if case.result_is_integer and case.activation not in ("relu", "clamp"):
+        changes["activation"] = None
+    return changes

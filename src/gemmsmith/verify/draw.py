@@ -1,0 +1,129 @@
+"""The shapes and values of a case, drawn from its seed."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.reference.expected import Array
+from gemmsmith.reference.formula import dtype_named
+from gemmsmith.verify.case import EXTREMES, WINDOWS, Case
+
+Shape = tuple[int, ...]
+
+# More batches than planes, so that taking one count for the other goes wrong.
+PLANES = 2
+_BATCHES: dict[str | None, tuple[Shape, Shape]] = {
+    "a": ((3,), ()),
+    "b": ((), (3,)),
+    "both": ((3,), (3,)),
+    "cross": ((2, 1), (3,)),
+}
+_NIBBLE_RANGES = {"int4": (-8, 7), "uint4": (0, 15)}
+
+
+def operand_shapes(case: Case) -> tuple[Shape, Shape]:
+    m, n, k = case.m, case.n, case.k
+    if case.entry == "conv":
+        return (2, 5, m + 2, k), (*WINDOWS[case.window][0], k, n)
+    if case.batch == "vector_a":
+        return (k,), (k, n)
+    if case.batch == "vector_b":
+        return (m, k), (k,)
+    a_batch, b_batch = _BATCHES.get(case.batch, ((), ()))
+    if case.view in ("a", "both"):
+        return (*a_batch, PLANES, m, k), (*b_batch, 1, k, n) if b_batch else (k, n)
+    return (*a_batch, PLANES * m if case.view else m, k), (*b_batch, k, n)
+
+
+def out_shape(case: Case, result: Shape) -> Shape:
+    if case.view == "a":
+        return (*result[:-3], PLANES * case.m, case.n)
+    if case.view == "out":
+        return (*result[:-2], PLANES, case.m, case.n)
+    return result
+
+
+def bias_shape(case: Case, result: Shape) -> Shape:
+    column = (result[-2], 1) if len(result) > 1 else ()
+    return {"scalar": (), "row": result[-1:], "column": column, "matrix": result[-2:], "full": result}[
+        str(case.bias)
+    ]
+
+
+class Values:
+    """Random numbers sized so that results are near 1, where activations bend."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self.random = np.random.default_rng(case.seed)
+        self._whole = case.values in ("whole", "ties", *EXTREMES)
+
+    def data(self, side: str, shape: Shape) -> Array:
+        case = self._case
+        name = getattr(case, side)
+        low, high = (-3, 3) if "float" in name else _integer_range(name)
+        if case.values in EXTREMES:
+            values = np.full(shape, low if case.values.split("_")[side == "b"] == "min" else high)
+        elif "float" in name:
+            values = self.reals(shape, 1 if side == "a" else 2 / math.sqrt(max(case.k, 1)))
+            if case.values == "nan" and values.size:
+                values.flat[self.random.integers(values.size)] = np.nan
+        elif case.values == "ties":
+            values = self.random.integers(max(low, -3), 4, shape)
+        else:
+            values = self.random.integers(
+                low, high, shape, np.uint64 if low == 0 else np.int64, endpoint=True
+            )
+        return values.astype(dtype_named(name))
+
+    def reals(self, shape: Shape, size: float = 1) -> Array:
+        return np.array(
+            self.random.integers(-3, 4, shape) if self._whole else self.random.normal(0, size, shape), float
+        )
+
+    def addend(self, shape: Shape, dtype: np.dtype[Any], size: float = 1) -> Array:
+        """A bias, or what `out` holds before accumulating."""
+        if dtype.kind not in "iu":
+            return self.reals(shape, size).astype(dtype)
+        reach = 3 if self._case.values == "ties" else 5000
+        return np.array(self.random.integers(-reach, reach, shape)).astype(dtype)
+
+    def scale(self, side: str, shape: Shape) -> Array:
+        case = self._case
+        shape = self._side_shape(getattr(case, f"{side}_scale"), shape)
+        if self._whole:
+            return np.array(2 ** self.random.integers(0, 2, shape), np.float32)
+        low, high = _integer_range(getattr(case, side))
+        size = 4 / (high - low) / (math.sqrt(max(case.k, 1)) if side == "b" else 1)
+        scale = np.array(size * self.random.uniform(0.5, 1.5, shape), np.float32)
+        if side == "b" and scale.size > 2 and not case.fixed_point:
+            scale.flat[self.random.choice(scale.size, 2, replace=False)] *= np.array([-1, 0], np.float32)
+        return scale
+
+    def zero_point(self, side: str, shape: Shape) -> Array:
+        case = self._case
+        kind = getattr(case, f"{side}_zero")
+        if kind is None:
+            return np.zeros((), np.int32)
+        low, high = _integer_range(getattr(case, side))
+        if case.values in EXTREMES:
+            # As far from the data as can be.
+            low = high = high if case.values.split("_")[side == "b"] == "min" else low
+        elif case.values == "ties":
+            low, high = 1, 3
+        return np.array(self.random.integers(low, high + 1, self._side_shape(kind, shape)), np.int32)
+
+    def _side_shape(self, kind: str, shape: Shape) -> Shape:
+        if kind == "row":
+            return (*shape[:-1], 1)
+        if kind == "block":
+            return (-(-shape[0] // self._case.block), shape[1])
+        if kind == "column":
+            batched = len(shape) > 2 and self._case.entry != "conv"
+            return (*shape[:-2], 1, shape[-1]) if batched else shape[-1:]
+        return ()
+
+
+def _integer_range(name: str) -> tuple[int, int]:
+    return _NIBBLE_RANGES.get(name) or (int(np.iinfo(name).min), int(np.iinfo(name).max))

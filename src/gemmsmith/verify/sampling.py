@@ -1,0 +1,82 @@
+"""Seeded random cases, across shapes, strides, types, views, options and kernels."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gemmsmith as gs
+from gemmsmith.verify.case import BYTES, CHOICES, FLOATS, NIBBLES, WIDE, Case, legal
+from gemmsmith.verify.memory import Memory
+from gemmsmith.verify.table import Report
+from gemmsmith.verify.trial import Trial
+
+# This many consecutive seeds share their types and epilogue, and so their compiled code.
+FAMILY_SIZE = 50
+_OPERANDS = [(FLOATS, FLOATS)] * 3 + [(BYTES, BYTES)] * 3 + [(FLOATS, BYTES + NIBBLES)] * 3
+_OPERANDS += [(BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
+
+
+def random_case(seed: int, device: str = "cpu") -> Case:
+    """A case that the contract allows. It leaves the choice of kernel to the library."""
+    family, own = random.Random(f"family {seed // FAMILY_SIZE}"), random.Random(seed)
+    a, b = map(family.choice, family.choice(_OPERANDS))
+    fields: dict[str, Any] = {"a": a, "b": b, "block": own.choice((32, 32, 64, 96))}
+    for name in ("bias", "activation", "a_scale", "a_zero", "b_zero", "quantize_input"):
+        fields[name] = _perhaps(family, 0.6, CHOICES[name])
+    fields["b_scale"] = family.choice(CHOICES["b_scale"])
+    fields["rounding"] = _perhaps(family, 0.5 if a in BYTES else 0.15, CHOICES["rounding"])
+    fields["out"] = family.choice(
+        (*BYTES, "int16") if fields["rounding"] else (None, None, *FLOATS, "int32", "int64")
+    )
+    for name in ("real_bias", "accumulate", "fixed_point", "bounds", "fast_math"):
+        fields[name] = family.random() < 0.25
+
+    for name in ("entry", "window", "edge"):
+        fields[name] = own.choice(CHOICES[name])
+    for name in ("a_layout", "b_layout", "out_layout", "values", "batch", "view"):
+        fields[name] = own.choice(CHOICES[name]) if own.random() < 0.5 else getattr(Case, name)
+    fields |= {name: own.choice((1.0, 1.0, 1.0, 0.0, -0.5, 3.0)) for name in ("alpha", "beta")}
+    fields |= {name: _size(own, 12 if fields["entry"] == "conv" and name == "m" else 300) for name in "mnk"}
+    return legal(Case(device, seed=seed, **fields))
+
+
+def check_random(
+    seeds: Iterable[int],
+    device: str = "cpu",
+    memory: Memory | None = None,
+    announce: Callable[[Case], object] = lambda case: None,
+) -> Report:
+    """Run `random_case` of each seed; odd seeds name any kernel that can take theirs."""
+    report = Report("random cases")
+    for seed in seeds:
+        case = random_case(seed, device)
+        announce(case)
+        if seed % 2:
+            case = _with_any_kernel(case, memory)
+            announce(case)
+        # Only the CPU promises to take everything.
+        report.attempt(case, memory, may_refuse=device != "cpu" or case.kernel is not None)
+    return report
+
+
+def _with_any_kernel(case: Case, memory: Memory | None) -> Case:
+    try:
+        candidates = Trial(case, memory).explain().candidates
+    except (gs.UnsupportedError, ValueError, TypeError):
+        return case  # running it will raise the same, and be judged for it
+    able = sorted(candidate.name for candidate in candidates if candidate.estimate is not None)
+    return case.but(kernel=random.Random(case.seed).choice(able))
+
+
+def _perhaps(source: random.Random, chance: float, choices: tuple[Any, ...]) -> Any:
+    return source.choice(choices[1:]) if source.random() < chance else None
+
+
+def _size(source: random.Random, largest: int) -> int:
+    """Mostly short, often beside a multiple of 16, and now and then 0."""
+    kind = source.random()
+    if kind < 0.02:
+        return 0
+    if kind < 0.3:
+        return min(16 * source.randint(1, 4) + source.randint(-1, 1), largest)
+    return int(largest ** source.random())
