@@ -1,0 +1,25 @@
+"""Where compiled kernels and tuning results are kept."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    """The path of one part of the cache. It may not exist yet; see `make_private`."""
+    import platformdirs
+
+    root = os.environ.get("GEMMSMITH_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("gemmsmith")
+    return Path(root).expanduser() / name
+
+
+def make_private(folder: Path) -> bool:
+    """Create `folder` if need be, and say whether only this user can write to it, as code needs."""
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return False
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
