@@ -12,10 +12,10 @@ from gemmsmith.bench.report import print_report
 from gemmsmith.bench.shapes import SUITES, Shape, parse_shape
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS
 from gemmsmith.cli import terminal
-from gemmsmith.operators.atomic_file import replacing
+from gemmsmith.core.atomic_file import replacing
+from gemmsmith.cpu.threads import MOST_THREADS
 
 _MODEL_ROWS = (1, 16, 128, 1024)
-_MOST_THREADS = 1024
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -136,8 +136,8 @@ def _thread_counts(text: str) -> list[int]:
     counts = [
         gs.get_num_threads() if word == "all" else terminal.count(word) for word in terminal.words(text)
     ]
-    if max(counts, default=0) > _MOST_THREADS:
-        raise argparse.ArgumentTypeError(f"{max(counts)} threads are more than the limit of {_MOST_THREADS}")
+    if max(counts, default=0) > MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"{max(counts)} threads are more than the limit of {MOST_THREADS}")
     return counts
 
 

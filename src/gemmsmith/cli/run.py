@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import gemmsmith as gs
 from gemmsmith.cli import terminal
 from gemmsmith.cli.operands import read_activation, read_operand
-from gemmsmith.operators.atomic_file import replacing
+from gemmsmith.core.atomic_file import replacing
 
 # Types that a .npy file can name.
 _RESULT_TYPES = ("float16", "float32", "float64", "int32", "int64")
