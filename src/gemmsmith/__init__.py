@@ -13,6 +13,7 @@ from .operators.devices import devices, kernels
 from .operators.layers import Conv2d, Gemm
 from .operators.matmul import explain, matmul
 from .operators.packed import Packed, pack
+from .operators.saving import load, save
 
 __version__ = "0.1.0"
 
@@ -28,8 +29,10 @@ __all__ = [
     "explain",
     "get_num_threads",
     "kernels",
+    "load",
     "matmul",
     "pack",
     "quantize",
+    "save",
     "set_num_threads",
 ]

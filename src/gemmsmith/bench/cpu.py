@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import packages_distributions, version
 from statistics import median
 
 import gemmsmith as gs
@@ -14,7 +13,7 @@ from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.startup import measure_startup
 from gemmsmith.bench.worker import copies_to_fill
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
-from gemmsmith.cpu import describe
+from gemmsmith.cpu import describe, system
 
 _CACHE_FILLS = 2
 """Weights count as read from memory when they fill the last-level cache this many times."""
@@ -41,28 +40,23 @@ def run(request: Request, progress: Progress) -> Report:
         for name in names
         if name != STARTUP
     ]
-    cpu = describe()
     steps = sum(len(job.shapes) for job in jobs) + (STARTUP in names)
     done = 0
     sections = []
     with Workers() as workers:
-        bench = _Bench(request, peers, workers, _CACHE_FILLS * cpu["l3_bytes"])
+        bench = _Bench(request, peers, workers, _CACHE_FILLS * system.caches().l3)
         for job in jobs:
             comparisons = []
             for shape in job.shapes:
                 progress(done / steps, f"{job.name}, {_setting(job)}: {shape}")
                 comparisons.append(bench.compare(job, shape))
                 done += 1
-            bench.release(job)
+            bench.finish(job)
             sections.append(_section(job, request, comparisons, all_cores))
     if STARTUP in names:
         progress(done / steps, "start-up")
         sections.append(measure_startup(min(request.rounds, _MOST_ROUNDS_OF_LONG_CALLS)))
-    used = {peer.library for job in jobs for peer in job.workload.peers}
-    providers = packages_distributions() if "onnxruntime" in used & set(peers) else {}
-    libraries = ["gemmsmith", *(peer for peer in peers if peer in used)]
-    versions = {library: version(providers.get(library, [library])[0]) for library in libraries}
-    return Report(cpu["name"], tuple(sections), versions)
+    return Report(describe()["name"], tuple(sections), bench.versions)
 
 
 def _workload_names(request: Request) -> list[str]:
@@ -132,6 +126,7 @@ class _Bench:
         self._libraries = {"gemmsmith", *peers}
         self._workers = workers
         self._uncached_bytes = uncached_bytes
+        self.versions: dict[str, str] = {}
         self._ceilings: dict[tuple[str, int], tuple[float, float]] = {}
 
     def compare(self, job: _Job, shape: Shape) -> Comparison:
@@ -152,11 +147,13 @@ class _Bench:
         ceiling = max(shares, key=shares.__getitem__)
         return replace(comparison, ceiling_share=shares[ceiling], ceiling=ceiling)
 
-    def release(self, job: _Job) -> None:
+    def finish(self, job: _Job) -> None:
         """Free the weights that this job's workers hold, since the next job may leave some of them idle."""
-        for worker in self._workers.assign(self._contenders(job), job.threads):
+        contenders = self._contenders(job)
+        for contender, worker in zip(contenders, self._workers.assign(contenders, job.threads), strict=True):
             with suppress(WorkerError):  # Already reported with the shapes.
                 worker.ask("release")
+                self.versions[contender.library] = worker.ask("version")
 
     def _contenders(self, job: _Job) -> list[Contender]:
         peers = [peer for peer in job.workload.peers if peer.library in self._libraries]

@@ -150,7 +150,7 @@ def _real_rows(a: Array, recipe: Recipe, shape: Shape, batch: int, rows: Array) 
     zero_point = UINT8_ZERO_POINT if recipe.requantize else 0
     window = shape.window
     if window is None:
-        return a.reshape(shape.batch, shape.m, shape.k)[batch, rows].astype(np.float64) - zero_point
+        return np.asarray(a.reshape(shape.batch, shape.m, shape.k)[batch, rows], np.float64) - zero_point
     margin = (window.padding, window.padding)
     image = np.pad(a[0].astype(np.float64) - zero_point, (margin, margin, (0, 0)))
     tops, lefts = (index * window.stride for index in np.divmod(rows, window.outputs))

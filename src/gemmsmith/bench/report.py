@@ -100,7 +100,7 @@ def _outcome(outcome: Outcome) -> Text:
 
 
 def _figure(figure: Figure) -> Text:
-    line = Text(f"{figure.name}: {_digits(figure.value)} {figure.unit}")
+    line = Text(f"{figure.name}: {figure.value:.4g} {figure.unit}")
     if figure.met is None:
         return line
     limit = f"at most {figure.at_most:g}" if figure.at_least is None else f"at least {figure.at_least:g}"

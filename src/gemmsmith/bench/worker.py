@@ -25,6 +25,7 @@ class Service:
     """The commands of a worker. For each shape come `load`, `check`, and `time` once per round."""
 
     def __init__(self, library: str) -> None:
+        self._library = library
         self._module = import_module(f"gemmsmith.bench.libraries.{library}")
         self._loaded: tuple[Any, ...] = ()
         self._runner: Runner | None = None
@@ -42,6 +43,9 @@ class Service:
             self.release()
             self._runner = self._module.LibraryRunner(Weights(contender.recipe, shape), threads, **options)
             self._loaded = wanted
+
+    def version(self) -> str:
+        return str(import_module(self._library).__version__)
 
     def release(self) -> None:
         self._loaded, self._runner, self._copies, self._calls = (), None, [], cycle(())

@@ -13,7 +13,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 from typing import NoReturn
 
 import gemmsmith as gs
@@ -30,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="gemmsmith", description=gs.__doc__)
-    parser.add_argument("--version", action="version", version=f"gemmsmith {version('gemmsmith')}")
+    parser.add_argument("--version", action="version", version=f"gemmsmith {gs.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name in commands:
         module = import_module(f"{__name__}.{name}")

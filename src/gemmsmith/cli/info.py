@@ -1,7 +1,6 @@
 """Describe this machine as gemmsmith sees it: CPU, threads, devices and kernels."""
 
 import argparse
-from importlib.metadata import version
 from typing import Any
 
 from rich.table import Table
@@ -17,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     facts: dict[str, Any] = {
-        "version": version("gemmsmith"),
+        "version": gs.__version__,
         "cpu": describe(),
         "threads": gs.get_num_threads(),
         "devices": list(gs.devices()),

@@ -42,7 +42,7 @@ def _read_tensor(path: Path, name: str | None) -> NDArray[Any]:
     names = list(file.entries)
     if not name and len(names) == 1:
         name = names[0]
-    if name in file.entries:
+    if name is not None and name in file.entries:
         return file.read(name)
     if name and (close := difflib.get_close_matches(name, names, _NAMES_SHOWN)):
         raise ValueError(f"{path} has no tensor {name!r}; the nearest names are {', '.join(close)}")

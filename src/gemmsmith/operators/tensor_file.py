@@ -1,6 +1,6 @@
-"""The tensors of a safetensors file, as read-only arrays mapped in place.
+"""safetensors files whose tensors are used in place.
 
-The safetensors package checks the file. It can only copy tensors into NumPy, so the mapping is made here.
+The safetensors package checks each file, but can neither map tensors into NumPy nor align them.
 """
 
 import json
@@ -8,13 +8,14 @@ import math
 import mmap
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 _LENGTH_BYTES = 8
+_ALIGNMENT = 64  # a cache line, and the widest vector
 _DTYPES = {
     "F64": "<f8",
     "F32": "<f4",
@@ -29,6 +30,7 @@ _DTYPES = {
     "U8": "u1",
     "BOOL": "?",
 }
+_DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,21 @@ class TensorFile:
         else:
             raise TypeError(f"tensor {name!r} in {self.path} has type {entry.dtype}, which is not supported")
         return np.frombuffer(self._mapping, dtype, math.prod(entry.shape), entry.offset).reshape(entry.shape)
+
+
+def write_tensors(file: BinaryIO, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    """Start each tensor on a cache line. The format allows no gaps, so tensors of padding fill them."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    pieces = []
+    offset = 0
+    for index, (name, tensor) in enumerate(tensors.items()):
+        padding = np.zeros(-tensor.nbytes % _ALIGNMENT, np.uint8)
+        for label, array in [(name, tensor), *([(f"padding.{index}", padding)] if padding.size else [])]:
+            span = [offset, offset := offset + array.nbytes]
+            header[label] = {"dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
+            pieces.append(array)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for array in pieces:
+        file.write(array.ravel().data)

@@ -1,0 +1,80 @@
+"""An accelerated layer as one opaque operator, for torch.compile, tracing and autograd."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+
+
+class Layer(Protocol):
+    def run(self, x: torch.Tensor) -> torch.Tensor: ...
+
+
+_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
+_keys = count()
+_NO_AUTOGRAD = "gemmsmith has no autograd; take gradients through a model that is not accelerated"
+
+
+def register(layer: Layer) -> torch.Tensor:
+    """A handle for `run_layer`: a tensor, so that equal blocks can share one compiled graph."""
+    key = next(_keys)
+    _layers[key] = layer
+    with torch.inference_mode(False):
+        return torch.tensor(key, device="cpu")
+
+
+@torch.library.custom_op("gemmsmith::run_layer", mutates_args=())
+def run_layer(
+    x: torch.Tensor, handle: torch.Tensor, shape: list[int], dtype: torch.dtype, channels_last: bool
+) -> torch.Tensor:
+    """The arguments after `handle` describe the result to the compiler."""
+    result = _layers[int(handle)].run(x.detach())
+    return result.contiguous(memory_format=_memory_format(channels_last)).detach()
+
+
+@run_layer.register_fake
+def _(
+    x: torch.Tensor, handle: torch.Tensor, shape: list[int], dtype: torch.dtype, channels_last: bool
+) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=x.device, memory_format=_memory_format(channels_last))
+
+
+def _memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+# The compiler traces the backward pass ahead of time, so the refusal has to be an operator too.
+@torch.library.custom_op("gemmsmith::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    raise RuntimeError(_NO_AUTOGRAD)
+
+
+@_refuse_gradient.register_fake
+def _(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    return gradient.new_empty(shape)
+
+
+class WithoutGradient(torch.autograd.Function):
+    """The same refusal in eager mode, where this costs far less than an operator."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, compute: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        # A view made here could not be changed in place later.
+        return compute(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise RuntimeError(_NO_AUTOGRAD)
+
+
+def _remember_shape(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.shape = inputs[0].shape
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _refuse_gradient(gradient, ctx.shape), None, None, None, None
+
+
+run_layer.register_autograd(_backward, setup_context=_remember_shape)
