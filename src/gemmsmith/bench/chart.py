@@ -17,7 +17,7 @@ _PEER_MARKERS = "osD^"
 
 def draw(report: Report, file: BinaryIO, image_format: str) -> None:
     sections = [section for section in report.sections if section.comparisons]
-    heights = [1.3 + 0.26 * len(section.comparisons) for section in sections]
+    heights = [1.6 + 0.26 * len(section.comparisons) for section in sections]
     figure = Figure(figsize=(9, 0.5 + sum(heights)), layout="constrained")
     figure.suptitle(report.hardware, fontsize="medium")
     if sections:
@@ -34,21 +34,23 @@ def _draw_section(axes: Axes, section: Section) -> None:
         lengths = [row.ratio or 0.0 for row in rows]
     else:
         lengths = [(row.rate(row.ours) or 0.0) / 1e9 if row.ours.right else 0.0 for row in rows]
-    bars = axes.barh(range(len(rows)), lengths, height=0.62, color=_OUR_COLOUR, alpha=0.8, label="gemmsmith")
+    axes.barh(range(len(rows)), lengths, height=0.62, color=_OUR_COLOUR, alpha=0.8, label="gemmsmith")
     rates = [row.rate(row.ours) if row.ours.right else None for row in rows]
     labels = [f"{rate / 1e9:,.1f} GOP/s" if rate else "no right answer" for rate in rates]
-    axes.bar_label(bars, labels, padding=8, fontsize="x-small")
+    right = axes.secondary_yaxis("right")
+    right.set_yticks(range(len(rows)), labels, fontsize="small")
+    right.tick_params(length=0)
+    right.spines["right"].set_visible(False)
     title = f"{section.title}, {section.setting}"
     if has_peers:
         _mark_peers(axes, section)
         title += f": geometric mean {section.geometric_mean:.2f}×"
-    axes.set_title(title, loc="left", fontsize="medium")
+    axes.set_title(title, loc="left", fontsize="medium", pad=26)
     axes.set_xlabel("speed relative to the fastest right peer" if has_peers else "GOP/s")
     axes.set_yticks(range(len(rows)), [row.shape for row in rows], fontsize="small")
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
 
 
 def _mark_peers(axes: Axes, section: Section) -> None:
