@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+import gemmsmith as gs
+from tests.support import unavailable
+
 # The same examples on every run, and no deadline, since a first call compiles.
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -39,11 +42,8 @@ def rng():
 @pytest.fixture(params=["cpu", "opencl", "cuda"])
 def device(request):
     """Each kind of device that this machine has."""
-    import gemmsmith as gs
-    from tests.support import unavailable
-
     kind = request.param
-    if not any(name.startswith(kind) for name in gs.devices()):
+    if kind != "cpu" and not any(name.startswith(kind) for name in gs.devices()):
         if kind == "cuda":
             pytest.skip("no NVIDIA GPU")
         unavailable("no OpenCL runtime; install pocl-opencl-icd")
@@ -53,8 +53,6 @@ def device(request):
 @pytest.fixture
 def threads():
     """`gs.set_num_threads`, undone after the test."""
-    import gemmsmith as gs
-
     before = gs.get_num_threads()
     yield gs.set_num_threads
     gs.set_num_threads(before)

@@ -10,6 +10,8 @@ from typing import NoReturn
 import numpy as np
 import pytest
 
+import gemmsmith as gs
+
 DATA = Path(__file__).parent / "data"
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's /proc or its limits")
@@ -33,6 +35,11 @@ def assert_same_bits(left, right):
     __tracebackhide__ = True
     assert (left.dtype, left.shape) == (right.dtype, right.shape)
     np.testing.assert_array_equal(left.view(f"u{left.itemsize}"), right.view(f"u{right.itemsize}"))
+
+
+def able_kernels(a, b, **options):
+    """The names of the kernels that `kernel=` would run for this call."""
+    return [c.name for c in gs.explain(a, b, **options).candidates if c.estimate is not None]
 
 
 def start_python(code, **variables):

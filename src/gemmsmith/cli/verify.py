@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _jobs(arguments: argparse.Namespace, names: list[str]) -> dict[str, Job]:
     device = arguments.device
     # A GPU's compiler takes about a second for each new set of options.
-    level = arguments.level or ("full" if device == "cpu" else "quick")
+    level: verify.Level = arguments.level or ("full" if device == "cpu" else "quick")
     count = arguments.random or _RANDOM_CASES[level]
     if arguments.random:
         names = []

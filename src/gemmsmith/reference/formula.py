@@ -73,7 +73,8 @@ def dtype_named(given: Any) -> np.dtype[Any]:
         import ml_dtypes  # slow to import, so only when one of its types is asked for
 
         given = getattr(ml_dtypes, given)
-    return np.dtype(np.dtype(given).type)
+    dtype: np.dtype[Any] = np.dtype(given)
+    return dtype if dtype.isnative else dtype.newbyteorder()
 
 
 def result_type(a: Operand, b: Operand) -> np.dtype[Any]:

@@ -39,7 +39,8 @@ class Operand:
         if not hasattr(given, "zero_point"):
             return cls(np.asarray(given), np.ones(()), np.zeros((), np.int64))
         data = np.asarray(given.data)
-        scale, zero_point = np.asarray(given.scale, np.float64), np.asarray(given.zero_point).astype(np.int64)
+        scale: Array = np.asarray(given.scale, np.float64)
+        zero_point: Array = np.asarray(given.zero_point).astype(np.int64)
         if given.block is not None:
             block_of_row = np.arange(data.shape[-2]) // given.block
             scale, zero_point = (

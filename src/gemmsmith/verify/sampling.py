@@ -12,6 +12,7 @@ from gemmsmith.verify.trial import Trial
 
 # This many consecutive seeds share their types and epilogue, and so their compiled code.
 FAMILY_SIZE = 50
+_OPERANDS: list[tuple[tuple[str, ...], tuple[str, ...]]]
 _OPERANDS = [(FLOATS, FLOATS)] * 3 + [(BYTES, BYTES)] * 3 + [(FLOATS, BYTES + NIBBLES)] * 3
 _OPERANDS += [(BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
 

@@ -115,9 +115,12 @@ class Trial:
 
     def _call(self, *, explain: bool) -> Any:
         case, b = self.case, self.b
-        options = self.options | {"kernel": case.kernel, "device": case.device}
+        options: dict[str, Any] = self.options | {"kernel": case.kernel, "device": case.device}
         options["bias"] = self._bias.array if self._bias else None
-        target = {"out": self._out.array if self._out else None, "accumulate": case.accumulate}
+        target: dict[str, Any] = {
+            "out": self._out.array if self._out else None,
+            "accumulate": case.accumulate,
+        }
         if case.entry in ("layer", "conv"):
             layer = (gs.Conv2d if case.entry == "conv" else gs.Gemm)(b, **self._geometry, **options)
             return (layer.explain if explain else layer)(self.a, **target)

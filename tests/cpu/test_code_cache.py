@@ -1,0 +1,133 @@
+"""No state of the disk cache crashes a process or runs wrong code."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from gemmsmith.cpu import code_cache
+from tests.support import output_of, run_python, start_python
+
+PRODUCT = """
+a = np.arange(35, dtype=np.float32).reshape(5, 7)
+assert (gs.Gemm(a.T, activation="abs")(a) == a @ a.T).all()
+"""
+CODE = bytes(range(200))
+
+
+def files(folder):
+    """Each file's identity, which changes when it is written again."""
+    return {
+        path: (path.stat().st_ino, path.stat().st_mtime_ns)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_eight_processes_start_on_one_empty_cache_and_a_ninth_compiles_nothing(folder):
+    for process in [start_python(PRODUCT) for _ in range(8)]:
+        output_of(process)
+    written = files(folder)
+    run_python(PRODUCT)
+    assert files(folder) == written != {}
+    assert {path.suffix for path in written} == {".o"}
+    assert all(path.stat().st_mode & 0o077 == 0 for path in [folder, *folder.rglob("*")])
+
+
+def test_no_code_is_specific_to_a_shape(folder):
+    run_python("""
+        import os, pathlib
+        folder = pathlib.Path(os.environ["GEMMSMITH_CACHE_DIR"])
+        kernel = gs.Gemm(np.ones((99, 99), "f")).explain(np.ones((99, 99), "f")).chosen
+
+        def count_after(*shapes):
+            for m, n, k in shapes:
+                gs.Gemm(np.ones((k, n), "f"), kernel=kernel)(np.ones((m, k), "f"))
+            return len(list(folder.rglob("*.o")))
+
+        enough = count_after((3, 5, 7), (300, 300, 3000))
+        assert count_after(*((m, 3 * m + 1, 7 * m) for m in range(2, 99))) == enough
+    """)
+
+
+def test_a_killed_writer_then_damaged_entries(folder):
+    killed = start_python("import os; os.replace = lambda *paths: os.kill(os.getpid(), 9)" + PRODUCT)
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    run_python(PRODUCT)
+    entries = sorted(folder.rglob("*.o"))
+    contents = [path.read_bytes() for path in entries]
+    for index, path in enumerate(entries):
+        path.write_bytes(contents[index - 1] if index % 2 else contents[index][:-100])
+    run_python(PRODUCT)
+    assert [path.read_bytes() for path in entries] == contents
+
+
+def test_a_full_disk(folder):
+    run_python(
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))" + PRODUCT,
+        PYTHONDONTWRITEBYTECODE=1,
+    )
+    assert not files(folder)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path: path.write_bytes(path.read_bytes() + b"\0"),
+        lambda path: path.write_bytes(path.read_bytes().replace(CODE, CODE[::-1])),
+        lambda path: (path.unlink(), path.mkdir()),
+        lambda path: shutil.rmtree(path.parent),
+    ],
+    ids=["empty", "short", "long", "altered", "a folder", "folder removed"],
+)
+def test_a_damaged_entry_is_a_miss(damage, folder):
+    entry = code_cache.Entry("unit")
+    entry.write(CODE)
+    assert entry.read() == CODE
+    damage(*files(folder))
+    assert entry.read() is None
+    entry.write(CODE)
+
+
+def test_a_folder_that_cannot_be_made_or_written(folder):
+    folder.write_text("a file, where the folder should be")
+    code_cache.Entry("unit").write(CODE)
+    assert code_cache.Entry("unit").read() is None
+    folder.unlink()
+    code_cache.Entry("unit").write(CODE)
+    (folder / "cpu").chmod(0o500)
+    code_cache.Entry("another").write(CODE)
+    assert code_cache.Entry("unit").read() == CODE
+
+
+def test_another_versions_entries_are_not_used(folder, monkeypatch):
+    code_cache.Entry("unit").write(CODE)
+    monkeypatch.setattr(code_cache, "_generator_version", lambda: b"another version")
+    assert code_cache.Entry("unit").read() is None
+
+
+def test_code_from_a_folder_that_others_can_write_is_not_used(folder, monkeypatch):
+    code_cache.Entry("unit").write(CODE)
+    (folder / "cpu").chmod(0o777)
+    assert code_cache.Entry("unit").read() is None
+    (folder / "cpu").chmod(0o700)
+    assert code_cache.Entry("unit").read() == CODE
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert code_cache.Entry("unit").read() is None
+
+
+def test_the_size_is_bounded(folder, monkeypatch):
+    monkeypatch.setattr(code_cache, "MOST_BYTES", 2000)
+    for index in range(50):
+        code_cache.Entry(f"unit {index}").write(CODE)
+    assert 0 < sum(path.stat().st_size for path in files(folder)) <= 2000

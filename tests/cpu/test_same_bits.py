@@ -1,0 +1,66 @@
+"""Results do not depend on the thread count, and a layer's rows do not depend on each other."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.verify import Placed
+from gemmsmith.verify.case import LAYOUTS
+from tests.support import assert_same_bits
+
+# The type of the input, how the weights are made, and the options.
+PRODUCTS: dict[str, Any] = {
+    "float32": ("float32", np.float32, {}),
+    "float32 with gelu": (
+        "float32",
+        np.float32,
+        {"activation": "gelu", "alpha": 0.3, "bias": np.float32(0.1)},
+    ),
+    "float32 with relu": ("float32", np.float32, {"activation": "relu", "bias": np.float32(0.1)}),
+    "fast_math": ("float32", np.float32, {"fast_math": True}),
+    "float64": ("float64", np.float64, {}),
+    "float16": ("float16", np.float16, {"out_dtype": "float32"}),
+    "bfloat16": ("bfloat16", lambda w: w.astype(ml_dtypes.bfloat16), {"out_dtype": "float32"}),
+    "int8 weights": ("float32", lambda w: gs.quantize(w, per="column"), {}),
+    "uint8 weights": ("float32", lambda w: gs.quantize(w, "uint8", per="column"), {}),
+    "quantised rows": ("float32", lambda w: gs.quantize(w, per="column"), {"quantize_input": "row"}),
+    "quantised blocks": ("float32", lambda w: gs.quantize(w, per="column"), {"quantize_input": "block"}),
+}
+BLOCKED: dict[str, Any] = {
+    "int4 weights": ("float32", lambda w: gs.quantize(w, "int4", block=32), {}),
+    "int4 by blocks": ("float32", lambda w: gs.quantize(w, "uint4", block=32), {"quantize_input": "block"}),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS | BLOCKED)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 700, 1500), (3, 2, 70_000), (9, 300, 600), (260, 150, 1100), (900, 5, 300)]
+)
+def test_every_thread_count(name, m, n, k, threads, rng):
+    dtype, make, options = (PRODUCTS | BLOCKED)[name]
+    a, b = rng.normal(size=(m, k)).astype(dtype), make(rng.normal(size=(n, k)).T)
+
+    def results(count):
+        threads(count)
+        return np.stack([gs.matmul(a, b, **options), gs.Gemm(b, **options)(a)])
+
+    alone = results(1)
+    for count in (2, 3, 16):
+        assert_same_bits(results(count), alone)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize(("n", "k"), [(3, 40), (70, 2300)])
+def test_a_row_whatever_the_other_rows_and_strides(name, n, k, rng):
+    dtype, make, options = PRODUCTS[name]
+    a, layer = rng.normal(size=(300, k)).astype(dtype), gs.Gemm(make(rng.normal(size=(k, n))), **options)
+    together = layer(a)
+    for rows in (np.s_[7], np.s_[7:8], np.s_[1:3], np.s_[5:10], np.s_[3:20], np.s_[::-3]):
+        assert_same_bits(layer(a[rows]), together[rows])
+    for layout in LAYOUTS:
+        out = Placed(np.zeros_like(together[:20]), layout).array
+        layer(Placed(a[:20], layout).array, out=out)
+        assert_same_bits(out.astype(together.dtype), together[:20])
