@@ -23,7 +23,7 @@ class Spec(NamedTuple):
     dtype: DType
     swapped: bool = False  # stored in the other byte order
     device: str = "cpu"  # or "cuda:N", or "opencl"
-    context: Hashable = None  # the OpenCL context that holds it
+    context: Hashable = None  # the OpenCL context that holds it, and its queue's device
 
 
 class Array(NamedTuple):
@@ -79,7 +79,8 @@ def as_array(value: Any, argument: str) -> Array:
         return Array(value, Spec(value.shape, value.strides, *dtype, f"cuda:{value.device.id}"), "cupy")
     if library == "pyopencl":
         dtype = _read_dtype(value.dtype, argument)
-        return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", value.context), "pyopencl")
+        place = (value.context, value.queue and value.queue.device)
+        return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", place), "pyopencl")
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         if value.__dlpack_device__()[0] == _DLPACK_CUDA:
             import torch as cuda_carrier
