@@ -1,0 +1,176 @@
+"""One device in one context: its programs, its memory, and launching steps on a queue."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from struct import Struct
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+from ..core.errors import UnsupportedError
+from ..core.folders import cache_folder, make_private
+from .layout import divide_up
+from .preparation import Scratch, Steps
+from .profile import Profile
+from .step import Step
+
+Place = tuple[Any, int]  # a buffer or an image, and an offset in bytes
+_QUEUES_KEPT = 16
+_LARGEST_NUMBER = 2**31 - 2**20  # leaves room for an index to run a few tiles past the end
+_IDLE_SHARE = 16  # freed results are kept for reuse up to this fraction of the device's memory
+
+
+class Launch(NamedTuple):
+    kernel: cl.Kernel
+    memories: tuple[str, ...]
+    head: Struct
+    tail: bytes
+    grids: tuple[tuple[int, tuple[int]], ...]  # the first group and the global size of each enqueue
+    group: tuple[int]
+
+
+class Routine(NamedTuple):
+    """Compiled `Steps`."""
+
+    launches: tuple[Launch, ...]
+    scratch: Mapping[str, Scratch]
+
+
+class _Lane:
+    """What belongs to one queue. Work on it runs in order, so the same memory can serve every call."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.ordered = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.pool = MemoryPool(ImmediateAllocator(queue))
+        self.scratch: dict[tuple[str, bool], tuple[int, Any]] = {}
+        self.last: list[cl.Event] = []  # stands in for the order that an out-of-order queue lacks
+
+
+class Runtime:
+    def __init__(self, context: cl.Context, device: cl.Device, profile: Profile) -> None:
+        self.context, self.device, self.profile = context, device, profile
+        self.queue = cl.CommandQueue(context, device)
+        self._idle_limit = device.global_mem_size // _IDLE_SHARE
+        self._kernels: dict[tuple[str, str], cl.Kernel] = {}
+        self._lanes: dict[cl.CommandQueue, _Lane] = {}
+        # A kernel's arguments and a queue's scratch are shared state, from the first step to the last.
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    def compile(self, steps: Steps) -> Routine:
+        for name, (nbytes, _) in steps.scratch.items():
+            self.check_size(nbytes, f"the working copy {name!r}")
+        return Routine(tuple(map(self._launch, steps.steps)), steps.scratch)
+
+    def _launch(self, step: Step) -> Launch:
+        if max(step.numbers.values()) > _LARGEST_NUMBER or step.groups >= 2**32:
+            raise UnsupportedError(
+                f"OpenCL kernels take sizes up to {_LARGEST_NUMBER:,} and up to 2³² tiles; split the product"
+            )
+        most = max(self.profile.largest_grid // step.items, 1)
+        grids = (
+            (first, (min(most, step.groups - first) * step.items,)) for first in range(0, step.groups, most)
+        )
+        memories = tuple(matrix.memory for matrix in step.operands.values())
+        return Launch(self._kernel(step), memories, *step.arguments(), tuple(grids), (step.items,))
+
+    def _kernel(self, step: Step) -> cl.Kernel:
+        self.check_process()
+        options = "-w -cl-std=CL1.2"
+        if step.registers and self.profile.compute_capability > (0, 0):
+            options += f" -cl-nv-maxrregcount={step.registers}"
+        key = (step.source(self.profile), options)
+        if key not in self._kernels:
+            folder = cache_folder("opencl")
+            cache: Any = str(folder) if make_private(folder) else False
+            program = cl.Program(self.context, key[0]).build(options, [self.device], cache)
+            self._kernels[key] = cl.Kernel(program, step.entry)
+        return self._kernels[key]
+
+    @property
+    def program_count(self) -> int:
+        return len(self._kernels)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UnsupportedError("OpenCL does not survive fork; start worker processes with 'spawn'")
+
+    def check_size(self, nbytes: int, what: str) -> None:
+        if nbytes > self.profile.largest_buffer:
+            raise UnsupportedError(
+                f"{what} needs {nbytes:,} bytes, but {self.device.name.strip()} allows "
+                f"{self.profile.largest_buffer:,} in one buffer; split the product, or use device='cpu'"
+            )
+
+    def allocate(self, need: Scratch) -> Any:
+        """A buffer or an image of its own."""
+        if not need.image:
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(need.nbytes, 16))
+        assert self.profile.image_size is not None
+        texels, width = max(need.nbytes // 16, 1), self.profile.image_size[0]
+        texel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
+        shape = (min(texels, width), divide_up(texels, width))
+        return cl.create_image(self.context, cl.mem_flags.READ_WRITE, texel, shape)
+
+    def allocate_result(self, queue: cl.CommandQueue, nbytes: int) -> Any:
+        """A buffer that returns to the queue's pool when dropped, since drivers allocate and free slowly."""
+        self.check_process()
+        lane = self._lane(queue)
+        if not lane.ordered:
+            return self.allocate(Scratch(nbytes))
+        if lane.pool.managed_bytes - lane.pool.active_bytes > self._idle_limit + nbytes:
+            lane.pool.free_held()
+        # The pool rounds sizes up, which must not take them past the device's limit.
+        fits = 2 * nbytes <= self.profile.largest_buffer
+        return lane.pool.allocate(nbytes) if fits else self.allocate(Scratch(nbytes))
+
+    def _lane(self, queue: cl.CommandQueue) -> _Lane:
+        lane = self._lanes.get(queue)
+        if lane is None:
+            if len(self._lanes) >= _QUEUES_KEPT:
+                self._lanes.clear()
+            lane = self._lanes[queue] = _Lane(queue)
+        return lane
+
+    def run(
+        self, routine: Routine, queue: cl.CommandQueue, places: dict[str, Place], after: Sequence[cl.Event]
+    ) -> Sequence[cl.Event]:
+        """Enqueue a routine, with the queue's scratch for what `places` lacks. Gives the events that end it."""
+        self.check_process()
+        with self._lock:
+            lane = self._lane(queue)
+            for name, need in routine.scratch.items():
+                if name not in places:
+                    places[name] = (self._scratch(lane, name, need), 0)
+            waits = [*after, *lane.last]
+            for launch in routine.launches:
+                memories, offsets = zip(*[places[name] for name in launch.memories], strict=True)
+                for first, size in launch.grids:
+                    launch.kernel.set_args(*memories, launch.head.pack(first, *offsets) + launch.tail)
+                    done = self._enqueue(queue, launch, size, waits)
+                    waits = [] if lane.ordered else [done]
+                    after = [done]
+            lane.last = [] if lane.ordered else list(after)
+        return after
+
+    def _enqueue(
+        self, queue: cl.CommandQueue, launch: Launch, size: tuple[int], waits: list[cl.Event]
+    ) -> cl.Event:
+        try:
+            return cl.enqueue_nd_range_kernel(queue, launch.kernel, size, launch.group, None, waits)
+        except cl.Error as error:
+            raise UnsupportedError(
+                f"{self.device.name.strip()} could not start the {launch.kernel.function_name} kernel ({error}); "
+                "free some of its memory, or run `gemmsmith tune` to find kernels that fit it"
+            ) from error
+
+    def _scratch(self, lane: _Lane, name: str, need: Scratch) -> Any:
+        held, memory = lane.scratch.get((name, need.image), (-1, None))
+        if held < need.nbytes:
+            memory = self.allocate(need)
+            lane.scratch[name, need.image] = need.nbytes, memory
+        return memory
