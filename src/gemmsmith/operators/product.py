@@ -205,10 +205,12 @@ class Site:
     def _terms_for(self, call: Call, prepared: _Prepared, like: Array | None, constant: bool) -> Terms:
         a, b, options = call.a.scaling, _side_of(call.b).scaling, call.options
         epilogue = prepared.problem.epilogue
+        # A bias on the device is a term as it stands, so the others need not travel again.
+        bias = options.bias.array if options.bias and not options.bias.array.on_host else None
         key: Hashable = None
         if constant:
             key = (epilogue, a and a.token)
-        elif options.bias is None:
+        elif options.bias is None or bias:
             key = (
                 epilogue,
                 a and a.token,
@@ -219,7 +221,7 @@ class Site:
             )
         terms = self._terms.get(key)
         if terms is None:
-            terms = make_terms(epilogue, a, b, options)
+            terms = make_terms(epilogue, a, b, options._replace(bias=None) if bias else options)
             if prepared.backend.device != "cpu":
                 moved = {name: _moved(prepared.backend, term, like) for name, term in terms.arrays.items()}
                 terms = terms._replace(arrays=moved)
@@ -228,7 +230,7 @@ class Site:
             )
             if key is not None and sum(sizes) <= _LARGEST_TERM_KEPT:
                 remember(self._terms, key, terms, _TERMS_KEPT)
-        return terms
+        return Terms({**terms.arrays, "bias": bias}, terms.result) if bias and epilogue.bias else terms
 
 
 def form_of(call: Call) -> Hashable:
