@@ -125,7 +125,7 @@ def export(array: Array, kind: Kind) -> Any:
     if not array.on_host:
         return array.handle
     if kind != "torch":
-        return array.numpy()
+        return array.numpy() if array.spec.shape else array.numpy()[()]
     torch = sys.modules["torch"]
     if array.spec.dtype is BFLOAT16:
         return torch.from_numpy(array.handle.view(np.uint16)).view(torch.bfloat16)

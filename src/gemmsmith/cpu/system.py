@@ -93,12 +93,13 @@ def enable_amx() -> bool:
     return _IS_LINUX and libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
 
 
-def private_pages(size: int) -> mmap.mmap:
-    """Zeroed memory, on huge pages where the system offers them: streamed weights then rarely miss the TLB."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def private_pages(size: int, page: int) -> mmap.mmap:
+    """`size` zeroed bytes from a multiple of `page`, on huge pages if offered: they spare the TLB."""
+    pages = mmap.mmap(-1, size + page, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % page
     if HUGE_PAGE_ADVICE:
         with contextlib.suppress(OSError):  # a kernel built without them
-            pages.madvise(HUGE_PAGE_ADVICE)
+            pages.madvise(HUGE_PAGE_ADVICE, start, size - size % page)  # a part-used one would waste memory
     return pages
 
 

@@ -124,7 +124,7 @@ class Packed:
         if about["panels"] is not None:
             side = Side(operand.spec, operand.scaling)
             check_weights(side)
-            if panels.shifted != bool(side.scaling and side.scaling.block and side.scaling.shifted):
+            if panels.weights.shifted != bool(side.scaling and side.scaling.shifted):
                 raise ValueError("the weights' zero points do not match their description")
             if panels.fits_this_cpu(fast_math):
                 return Packed(side, panels, find_backend("cpu", {}), fast_math)

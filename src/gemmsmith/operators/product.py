@@ -191,7 +191,12 @@ class Site:
             if not resident and isinstance(weights, Operand):
                 weights = weights._replace(array=_moved(backend, weights.array, like))
             plan(array if resident else _moved(backend, array, like), weights, result, terms.arrays)
-            if shortcut_key is not None and terms.result is None and isinstance(plan, HostPlan):
+            if (
+                shortcut_key is not None
+                and terms.result is None
+                and problem.result.shape
+                and isinstance(plan, HostPlan)
+            ):
                 bound = plan.bind(None if isinstance(weights, Operand) else weights, terms.arrays)
                 remember(self.shortcuts, shortcut_key, bound)
         if out is None:

@@ -1,0 +1,69 @@
+"""The disk cache of compiled code. Any trouble with it means compiling again, never failing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+from .folders import cache_folder, make_private
+
+MOST_BYTES = 64 << 20
+_DIGEST_BYTES = 32
+
+
+class Entry:
+    """One object file, behind a digest of its key and its contents, which exposes damage and misfiling."""
+
+    def __init__(self, family: str, generator: bytes, description: str) -> None:
+        self._key = hashlib.sha256(generator + description.encode()).digest()
+        folder = cache_folder(family)
+        self._path = folder / f"{self._key.hex()[:40]}.o" if make_private(folder) else None
+
+    def read(self) -> bytes | None:
+        try:
+            stored = self._path.read_bytes() if self._path else b""
+        except OSError:
+            return None
+        code = stored[_DIGEST_BYTES:]
+        return code if stored[:_DIGEST_BYTES] == self._digest(code) else None
+
+    def write(self, code: bytes) -> None:
+        if self._path is None:
+            return
+        draft = self._path.with_suffix(f".{os.urandom(8).hex()}.draft")
+        try:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(self._digest(code) + code)
+            draft.replace(self._path)
+            _trim(self._path.parent)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _digest(self, code: bytes) -> bytes:
+        return hashlib.sha256(self._key + code).digest()
+
+
+def _trim(folder: Path) -> None:
+    """Drop the oldest files, which old versions and killed writers leave behind."""
+    files = [
+        (entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith((".o", ".draft"))
+    ]
+    excess = sum(status.st_size for status, _ in files) - MOST_BYTES
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime):
+        if excess <= 0:
+            break
+        os.unlink(path)
+        excess -= status.st_size
+
+
+def generator_version(tools: str, *patterns: str) -> bytes:
+    """A digest of the tools' versions and of the package's source files that shape some code."""
+    digest = hashlib.sha256(tools.encode())
+    package = Path(__file__).parent.parent
+    for source in sorted(source for pattern in patterns for source in package.glob(pattern)):
+        digest.update(source.read_bytes())
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""Generators that every instruction set shares: microkernels, packers and the output stage."""

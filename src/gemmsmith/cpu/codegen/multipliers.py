@@ -1,0 +1,275 @@
+"""Multipliers: one way each to multiply a tile. An instruction set picks among these or adds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...core.dtypes import BFLOAT16, INT16, DType
+from ...core.quantized import BLOCK_UNIT
+from ..ir import (
+    F32,
+    I16,
+    I32,
+    U16,
+    U32,
+    Module,
+    Type,
+    Value,
+    Variable,
+    call,
+    constant,
+    intrinsic,
+    shuffle,
+    type_of,
+)
+from ..isa.base import Isa
+from ..layout import CACHE_LINE, Format, Layout
+from .tile import Parameters, Sums, Tile
+from .vectors import convert, storage_type
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """The default tile loop: broadcast a unit of each row of A, and multiply it into vectors of B."""
+
+    isa: Isa
+    sums: DType
+    a: DType  # what A is staged as
+    b: DType  # what stored weights are widened to
+    depth: int = 1  # values of k in one multiplication
+    cycles: float = 0.5  # per multiplication of a vector, when the pipes are full
+    instruction: str = ""
+
+    a_order: ClassVar[tuple[int, ...]] = (0,)  # how staging permutes each run of this many values
+    a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
+    a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
+    row_unit: ClassVar[int] = 1  # the tile's height varies in steps of this
+    in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them
+    exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
+    attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes(self.sums)
+
+    @property
+    def native(self) -> Layout:
+        """The layout of weights that need no widening."""
+        return Layout(self.b, self.lanes, self.depth)
+
+    def for_input(self, dtype: DType) -> Multiplier:
+        """The variant for an `a` of this type, where the hardware has a choice of signs."""
+        return self
+
+    def depth_unit(self, weights: Format) -> int:
+        """Staging pads A with zeros to a multiple of this."""
+        return BLOCK_UNIT if weights.scaled else max(weights.layout.group, self.depth, len(self.a_order))
+
+    def unroll(self, weights: Format) -> int:
+        """Steps per pass of the inner loop: about four multiplications deep, and a whole cache line."""
+        step = self.depth_unit(weights)
+        return max(1, 4 * self.depth // step, CACHE_LINE // (step * weights.layout.bytes_per_k))
+
+    def widening_cycles(self, weights: Format) -> float:
+        """The cost of `widen`, per vector."""
+        return 0.0
+
+    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
+        """The operand for the `part`th multiplication that a vector of stored units feeds."""
+        return units
+
+    def broadcast(self, address: Value) -> Value:
+        return address.load(Type("signed", self.depth * self.a.bits)).splat(self.lanes)
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        raise NotImplementedError
+
+    def define_exports(self, module: Module) -> None:
+        """Define what a thread calls before its first tile and after its last."""
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        """Sum one block of K. Without `in_registers`, resume from and store to `tile.sums`, and return []."""
+        weights = tile.reading.weights
+        sums, step = self.zeros(tile), self.depth_unit(weights)
+
+        def multiply_step(k: Value) -> None:
+            self.multiply_run(tile, sums, k, step, scaled=weights.scaled)
+            if tile.parameters and weights.scaled:
+                tile.parameters.advance()
+
+        tile.along_k(step, self.unroll(weights), multiply_step, self.a.itemsize)
+        return sums
+
+    def zeros(self, tile: Tile, element: Type | None = None) -> Sums:
+        zero = constant((element or type_of(self.sums)) * self.lanes, 0)
+        return [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def multiply_run(self, tile: Tile, sums: Sums, k: Value, count: int, scaled: bool = False) -> None:
+        """Add `count` values of k into `sums`."""
+        weights = tile.reading.weights
+        group = weights.layout.group
+        # A tall tile has no registers to spare for stored units, so it reads them again for each part.
+        again = group > self.depth and (tile.rows + 2) * tile.vectors + 2 > self.isa.registers
+        for offset in range(0, count, self.depth):
+
+            def b(vector: int, offset: int = offset) -> Value:
+                units = tile.load_b(vector, k + (offset - offset % group), unit_type(weights.layout), again)
+                return self.operand(
+                    units, weights, offset % group // self.depth, tile.parameters, vector, scaled
+                )
+
+            def a(row: int, offset: int = offset) -> Value:
+                return self.broadcast(tile.a(row) + k * self.a.itemsize + offset * self.a.itemsize)
+
+            outer_product(sums, a, b, self.multiply_add)
+
+    def operand(
+        self,
+        units: Value,
+        weights: Format,
+        part: int,
+        parameters: Parameters | None,
+        vector: int,
+        scaled: bool,
+    ) -> Value:
+        zeros = parameters.zeros(vector) if parameters and weights.shifted else None
+        widened = self.widen(units, weights, part, zeros)
+        return widened * parameters.scales(vector) if parameters and scaled else widened
+
+
+def unit_type(layout: Layout) -> Type:
+    """A vector of stored units: elements if they stand alone, else words."""
+    element = storage_type(layout.element) if layout.group == 1 else Type("signed", 8 * layout.unit_bytes)
+    return element * layout.width
+
+
+def outer_product(
+    sums: Sums,
+    a: Callable[[int], Value],
+    b: Callable[[int], Value],
+    multiply_add: Callable[[Value, Value, Value], Value],
+) -> None:
+    """Hold the tile's shorter side in registers while the longer passes through one."""
+    rows, vectors = range(len(sums)), range(len(sums[0]))
+    if len(vectors) <= len(rows):
+        held = [b(vector) for vector in vectors]
+        for row in rows:
+            value = a(row)
+            for total, weight in zip(sums[row], held, strict=True):
+                total.set(multiply_add(total.value, value, weight))
+    else:
+        held = [a(row) for row in rows]
+        for vector in vectors:
+            weight = b(vector)
+            for row, value in zip(sums, held, strict=True):
+                row[vector].set(multiply_add(row[vector].value, value, weight))
+
+
+def nibble_plane(units: Value, plane: int) -> Value:
+    """The low (0) or high (1) nibbles of 4-bit units, one to a byte."""
+    nibbles: Value = ((units.view(U16) >> 4 * plane) & 0x0F0F).view(units.type)
+    return nibbles
+
+
+@dataclass(frozen=True)
+class MultiplyAdd(Multiplier):
+    """One product per lane, for floats and for integers that wrap. It widens every kind of stored weight."""
+
+    def broadcast(self, address: Value) -> Value:
+        return address.load(type_of(self.a)).splat(self.lanes)
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        return intrinsic("fmuladd", a, b, total) if self.sums.is_float else total + a * b
+
+    def widening_cycles(self, weights: Format) -> float:
+        element = weights.layout.element
+        steps = 0 if element is self.b else 1 if element.is_float else 3
+        return (steps + weights.scaled + weights.shifted) * self.cycles
+
+    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
+        layout = weights.layout
+        if layout.group == 1:
+            return convert(self.isa, units, layout.element, self.b)
+        if layout.element is BFLOAT16:
+            half: Value = units & 0xFFFF0000 if part else units << 16
+            return half.view(F32)
+        bits, signed = layout.element.bits, weights.dtype.kind == "signed"
+        position = part * 8 if bits == 8 else part % 4 * 8 + part // 4 * 4
+        quick = self.isa.nibbles_as_floats(units, position, signed) if bits == 4 else None
+        if quick is not None:
+            return quick if zeros is None else quick - zeros.to(F32)
+        if weights.dtype.kind != layout.element.kind:
+            units = units ^ (0x80808080 if bits == 8 else 0x88888888)
+        top = units << (32 - bits - position)
+        field: Value = ((top if signed else top.view(U32)) >> (32 - bits)).view(I32)
+        return (field if zeros is None else field - zeros).to(F32)
+
+
+@dataclass(frozen=True)
+class BlockwiseMultiplyAdd(MultiplyAdd):
+    """For few rows: scale each block's sums, which costs less than scaling its weights."""
+
+    def widening_cycles(self, weights: Format) -> float:
+        return super().widening_cycles(weights._replace(scaled=False))
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        sums, parameters = self.zeros(tile), tile.parameters
+        assert parameters is not None
+
+        def multiply_block(k: Value) -> None:
+            partial = self.zeros(tile)
+            self.multiply_run(tile, partial, k, BLOCK_UNIT)
+            for vector in range(tile.vectors):
+                scales = parameters.scales(vector)
+                for totals, parts in zip(sums, partial, strict=True):
+                    totals[vector].set(self.multiply_add(totals[vector].value, parts[vector].value, scales))
+            parameters.advance()
+
+        tile.along_k(BLOCK_UNIT, 1, multiply_block)
+        return sums
+
+
+@dataclass(frozen=True)
+class PairProducts(Multiplier):
+    """Exact 8-bit products from pairs of int16, for hardware whose 8-bit instructions saturate."""
+
+    # The even bytes of a word widen with fewer instructions than its first two do.
+    a_order: ClassVar[tuple[int, ...]] = (0, 2, 1, 3)
+    a_in_place: ClassVar[bool] = False
+
+    def widening_cycles(self, weights: Format) -> float:
+        return 0.0 if weights.layout.element is INT16 else 0.75 * self.cycles
+
+    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
+        halves = units.view(I16)
+        if weights.layout.element.bits == 4:
+            halves = (halves.view(U16) >> (part % 2 * 8 + part // 2 * 4)) & 0xF
+        elif weights.layout.element.bits == 8:
+            halves = (halves if part else halves << 8) >> 8
+        return halves.view(I32)
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        if self.instruction:
+            pairs = call(self.instruction, total.type, a.view(I16), b.view(I16))
+        else:
+            products = a.view(I16).to(I32) * b.view(I16).to(I32)
+            even, odd = (shuffle(products, None, range(side, 2 * self.lanes, 2)) for side in (0, 1))
+            pairs = even + odd
+        result: Value = total + pairs
+        return result
+
+
+@dataclass(frozen=True)
+class DotProducts(Multiplier):
+    """An instruction `total + a·b` on one 32-bit unit per lane: four bytes, or two bfloat16."""
+
+    def widening_cycles(self, weights: Format) -> float:
+        return 1.5 * self.cycles if weights.layout.element.bits == 4 else 0.0
+
+    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
+        return nibble_plane(units, part) if weights.layout.element.bits == 4 else units
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        return call(self.instruction, total.type, total, a.view(type_of(self.a)), b.view(type_of(self.b)))

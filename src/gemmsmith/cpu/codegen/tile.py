@@ -1,0 +1,145 @@
+"""What a multiplier sees of one tile: where its operands are, and the loop over K."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ...core.quantized import BLOCK_UNIT
+from ..ir import F32, I8, I32, U8, Type, Value, Variable, forever, loop, minimum, select
+from ..isa.base import Isa
+from ..job import Work, entry_of
+from ..layout import CACHE_LINE, Format
+from .vectors import load_lanes, round_down
+
+Sums = list[list[Variable]]  # by row, then by vector of columns
+
+
+class Reading(NamedTuple):
+    """How a microkernel reaches its operands."""
+
+    weights: Format
+    direct: bool = False  # B is the caller's own array, whose rows are a run-time stride apart
+    indirect: bool = False  # A is a table of segments
+    # "shared": the row tiles that reuse a block of B share out fetching the next. "streams": B is read once.
+    prefetch: Literal["shared", "streams"] | None = None
+
+
+class Parameters:
+    """The scales and zero points of a row of panels, following k from block to block."""
+
+    def __init__(self, work: Work, weights: Format, column: Value) -> None:
+        job = work.job
+        self._weights, self._block, self._stride = weights, job.block, job.parameter_stride
+        matrix = work.operand("parameters") + work.batch * job.parameter_batch_stride
+        panel = matrix + column // weights.layout.width * self._stride
+        self._record = Variable(panel + work.k // self._block * weights.record_bytes)
+        self._left = Variable(self._block - work.k % self._block)
+
+    def address(self, vector: int) -> Value:
+        address: Value = self._record.value + self._stride * vector
+        return address
+
+    def scales(self, vector: int) -> Value:
+        return self.address(vector).load(F32 * self._weights.layout.width)
+
+    def zeros(self, vector: int) -> Value:
+        """As int32, in the weights' own sign."""
+        weights = self._weights
+        byte = I8 if weights.dtype.kind == "signed" else U8
+        address: Value = self.address(vector) + 4 * weights.layout.width * weights.scaled
+        return address.load(byte * weights.layout.width).to(I32)
+
+    def advance(self) -> None:
+        """Move on by `BLOCK_UNIT` values of k."""
+        left = self._left.value - BLOCK_UNIT
+        self._record.add(select(left == 0, self._weights.record_bytes, 0))
+        self._left.set(select(left == 0, self._block, left))
+
+
+@dataclass
+class Tile:
+    """`rows` × `vectors` of the result. Rows past the matrix repeat its last; columns past it are padding."""
+
+    isa: Isa
+    work: Work
+    reading: Reading
+    rows: int
+    vectors: int
+    column: Value  # of its first column, in the whole result
+    panels: Sequence[Value]
+    sums: Value  # where its sums are kept between blocks of K
+    ahead: Value
+    clamp_rows: bool = False
+    last_lanes: Value | None = None  # in the last vector of a direct B, if that may be partial
+
+    def __post_init__(self) -> None:
+        weights = self.reading.weights
+        self.parameters = Parameters(self.work, weights, self.column) if weights.record_bytes else None
+        self._bytes_per_k = self.work.job.b_bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
+        self._ahead, self._ahead_step = Variable(self.ahead), self.work.ahead_step
+        self._distance = self.ahead.to(self.column.type) - self.panels[0].to(self.column.type)
+        self._a: list[Value] = []
+        self._b = list(self.panels)
+
+    def row_entry(self, table: Value, row: int) -> Value:
+        return entry_of(table, minimum(row, self.work.rows - 1) if self.clamp_rows else row)
+
+    def a(self, row: int) -> Value:
+        """The start of a row, for the current run of K."""
+        return self._a[row]
+
+    def b(self, vector: int, k: Value) -> Value:
+        address: Value = self._b[vector] + k * self._bytes_per_k
+        return address
+
+    def load_b(self, vector: int, k: Value, type: Type, again: bool = False) -> Value:
+        if self.last_lanes is not None and vector == self.vectors - 1:
+            return load_lanes(self.isa, self.b(vector, k), type, self.last_lanes)
+        return self.b(vector, k).load(type, again=again)
+
+    def along_k(self, step: int, unroll: int, body: Callable[[Value], None], a_itemsize: int = 0) -> None:
+        """Emit `body(k)` for every `step` values of this block of K, whose end is padded to a whole step."""
+        work = self.work
+        if not self.reading.indirect:
+            self._a = [self.row_entry(work.a_rows, row) + work.a_offset for row in range(self.rows)]
+            self._run(work.depth, step, unroll, body)
+            return
+        job = work.job
+        table, skipped, done = Variable(work.a_rows), Variable(work.a_offset), Variable(0)
+        with forever() as leave_if:
+            length = minimum(work.depth - done.value, job.run - skipped.value // a_itemsize)
+            self._a = [self.row_entry(table.value, row) + skipped.value for row in range(self.rows)]
+            self._b = [panel + done.value * self._bytes_per_k for panel in self.panels]
+            self._run(length, step, unroll, body)
+            done.add(length)
+            leave_if(done.value >= work.depth)
+            table.add(job.table_stride)
+            skipped.set(0)
+
+    def _run(self, depth: Value, step: int, unroll: int, body: Callable[[Value], None]) -> None:
+        whole = round_down(depth, step * unroll) if unroll > 1 else depth
+        with loop(0, whole, step * unroll) as k:
+            self._prefetch(k, step * unroll)
+            for index in range(unroll):
+                body(k + index * step)
+        if unroll > 1:
+            with loop(whole, depth, step) as k:
+                body(k)
+
+    def _prefetch(self, k: Value, depth: int) -> None:
+        layout = self.reading.weights.layout
+        lines = range(0, depth * layout.bytes_per_k, CACHE_LINE)
+        if self.reading.prefetch == "shared":
+            for line in lines:
+                (self._ahead.value + line).prefetch(2)
+            self._ahead.add(self._ahead_step)
+        elif self.reading.prefetch == "streams" and self.reading.direct:
+            for row in range(depth):
+                for line in range(0, self.vectors * layout.bytes_per_k, CACHE_LINE):
+                    (self.b(0, k + row) + self._distance + line).prefetch(2)
+        elif self.reading.prefetch == "streams":
+            for vector in range(self.vectors):
+                for line in lines:
+                    (self.b(vector, k) + self._distance + line).prefetch(1)

@@ -1,0 +1,122 @@
+"""The running CPU as a back end."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Array, Spec, host_array
+from ..core.backend import Purpose
+from ..core.kernel import Kernel
+from ..core.problem import Problem
+from ..core.quantized import Operand
+from . import machine, system, threads
+from .kernel import CpuKernel
+from .launch import Team
+from .memory import result_maker
+from .plan import CpuPlan
+from .runtime.entry import runtime
+from .schedule import Schedule
+from .table import CpuTable
+from .weights import Panels, pack_panels
+
+_OVERLAP_EFFORT = 1000  # for NumPy's exact test; when it gives up, the input is copied
+
+
+class CpuBackend(CpuTable):
+    def threads(self) -> int:
+        return threads.get_num_threads()
+
+    def revision(self) -> Hashable:
+        return threads.requested
+
+    def pack(self, b: Operand, purpose: Purpose) -> Panels:
+        shape = b.spec.shape
+        home = self.home_of(b.spec.dtype, *(shape[-2:] if len(shape) > 1 else (shape[0], 1)), purpose)
+        return pack_panels(
+            b, home.layout, home.multiplier.isa, Team(runtime(self.driver_isa), self.threads())
+        )
+
+    def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
+        assert isinstance(kernel, CpuKernel)
+        return CpuPlan(Schedule(self.cpu, problem, kernel), self._team(threads))
+
+    def _team(self, count: int) -> Team:
+        return Team(runtime(self.driver_isa), count)
+
+    def empty(self, spec: Spec, like: Array | None) -> Array:
+        return Array(result_maker(spec.shape, spec.dtype.carrier)(), spec)
+
+    def copy(self, array: Array, like: Array | None) -> Array:
+        values = array.handle
+        return host_array(values.astype(values.dtype.newbyteorder("="), order="C"), array.spec.dtype)
+
+    def overlaps(self, first: Array, second: Array) -> bool:
+        return bool(np.may_share_memory(first.handle, second.handle, _OVERLAP_EFFORT))
+
+    def describe(self) -> dict[str, Any]:
+        cpu = self.cpu
+        return {
+            "name": cpu.name,
+            "architecture": cpu.architecture,
+            "instruction_sets": self.instruction_sets,
+            "caches": cpu.caches._asdict(),
+            "threads": self.threads(),
+            "kernels": len(self.kernels()),
+        }
+
+
+class _OpenMpBackend(CpuBackend):
+    """Between torch's operators its threads spin, so a second pool would fight them for the cores."""
+
+    def __init__(self, host: CpuBackend, count: int) -> None:
+        vars(self).update(vars(host))
+        self._count = min(count, threads.MOST_THREADS)
+
+    def threads(self) -> int:
+        return self._count
+
+    def revision(self) -> Hashable:
+        return _forked
+
+    def _team(self, count: int) -> Team:
+        # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for ever.
+        return super()._team(count)._replace(openmp=None if _forked else _openmp_entries())
+
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def _openmp_entries() -> tuple[int, int] | None:
+    library = system.loaded_openmp()
+    if library is None:
+        return None
+    parallel, thread = (
+        ctypes.cast(f, ctypes.c_void_p).value or 0
+        for f in (library.GOMP_parallel, library.omp_get_thread_num)
+    )
+    return parallel, thread
+
+
+@functools.cache
+def host_backend() -> CpuBackend:
+    return CpuBackend(machine.detect(), os.environ.get("GEMMSMITH_MAX_ISA"))
+
+
+@functools.cache
+def openmp_backend(count: int) -> CpuBackend:
+    return _OpenMpBackend(host_backend(), count)

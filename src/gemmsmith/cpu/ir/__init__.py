@@ -1,0 +1,63 @@
+"""A small typed builder of LLVM IR, and the only code that writes IR text."""
+
+from .control import Variable, branch, forever, loop, switch, when
+from .function import Function, Module, stack
+from .records import Field, Nested, Record
+from .types import BOOL, F16, F32, F64, I8, I16, I32, I64, PTR, U8, U16, U32, U64, VOID, Type, type_of
+from .values import (
+    Operand,
+    Value,
+    assembly,
+    call,
+    constant,
+    fence,
+    give,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+)
+
+__all__ = [
+    "BOOL",
+    "F16",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "PTR",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "VOID",
+    "Field",
+    "Function",
+    "Module",
+    "Nested",
+    "Operand",
+    "Record",
+    "Type",
+    "Value",
+    "Variable",
+    "assembly",
+    "branch",
+    "call",
+    "constant",
+    "fence",
+    "forever",
+    "give",
+    "intrinsic",
+    "loop",
+    "maximum",
+    "minimum",
+    "select",
+    "shuffle",
+    "stack",
+    "switch",
+    "type_of",
+    "when",
+]

@@ -1,0 +1,1 @@
+"""Instruction sets. Each module gives what differs from the shared generators, and its rows of the table."""

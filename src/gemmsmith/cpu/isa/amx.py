@@ -1,0 +1,102 @@
+"""AMX: eight tile registers of 16 rows by 64 bytes, and an instruction that multiplies two into a third."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ...core.dtypes import BFLOAT16, BYTES, FLOAT32, INT8, INT32, UINT8, DType
+from .. import kernel as rows
+from ..codegen.multipliers import Multiplier
+from ..codegen.tile import Sums, Tile
+from ..ir import I8, I64, PTR, U8, VOID, Module, Value, branch, call, constant, stack
+from ..kernel import CpuKernel
+from ..layout import Format, Layout
+from ..machine import Cpu
+from .avx512 import AVX512_BF16
+
+AMX = replace(AVX512_BF16, name="amx", features=(*AVX512_BF16.features, "amx-tile", "amx-int8", "amx-bf16"))
+
+_ROWS, _ROW_BYTES = 16, 64
+_INSTRUCTIONS = {INT8: "tdpbssd", UINT8: "tdpbusd", BFLOAT16: "tdpbf16ps"}
+
+
+def _tile_call(name: str, *arguments: int | Value) -> None:
+    call(f"llvm.x86.{name}", VOID, *(constant(I8, x) if isinstance(x, int) else x for x in arguments))
+
+
+@dataclass(frozen=True)
+class TileProducts(Multiplier):
+    """Tiles 0 to 3 hold sums, and the rest take turns with A and B. A panel's 16 steps of K are one tile."""
+
+    a_in_place: ClassVar[bool] = False  # a tile load needs evenly spaced rows, padded to 64 bytes
+    row_unit: ClassVar[int] = _ROWS
+    in_registers: ClassVar[bool] = False
+    exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
+
+    @property
+    def native(self) -> Layout:
+        return Layout(self.b, self.lanes, 4 // self.b.itemsize)
+
+    def for_input(self, dtype: DType) -> Multiplier:
+        return replace(self, a=dtype) if self.a in BYTES and dtype in BYTES else self
+
+    def unroll(self, weights: Format) -> int:
+        return 1
+
+    def define_exports(self, module: Module) -> None:
+        with module.function("enter", PTR, exported=True):
+            palette, widths, heights = [1, *[0] * 15], [_ROW_BYTES, 0] * 8 + [0] * 16, [_ROWS] * 8 + [0] * 8
+            configuration = stack(64)
+            configuration.store(constant(U8 * 64, palette + widths + heights))
+            _tile_call("ldtilecfg", configuration)
+        with module.function("leave", PTR, exported=True):
+            _tile_call("tilerelease")
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
+        a_stride, sums_stride, dense = job.staged_stride, job.sums_stride, constant(I64, _ROW_BYTES)
+        places = {
+            row * vectors + vector: tile.sums + sums_stride * (row * _ROWS) + vector * _ROW_BYTES
+            for row in range(heights)
+            for vector in range(vectors)
+        }
+        with branch(tile.work.resume != 0) as (resuming, starting):
+            with resuming:
+                for number, place in places.items():
+                    _tile_call("tileloadd64", number, place, sums_stride)
+            with starting:
+                for number in places:
+                    _tile_call("tilezero", number)
+
+        def multiply_step(k: Value) -> None:
+            for vector in range(vectors):
+                b = 6 + vector % 2
+                # The hint keeps B, which is not read again soon, from pushing A out of L1.
+                _tile_call("tileloaddt164", b, tile.b(vector, k), dense)
+                for row in range(heights):
+                    if vector == 0:
+                        _tile_call(
+                            "tileloadd64",
+                            4 + row,
+                            tile.a(0) + a_stride * (row * _ROWS) + k * self.a.itemsize,
+                            a_stride,
+                        )
+                    _tile_call(_INSTRUCTIONS[self.a], row * vectors + vector, 4 + row, b)
+
+        tile.along_k(self.depth, 1, multiply_step)
+        for number, place in places.items():
+            _tile_call("tilestored64", number, place, sums_stride)
+        return []
+
+
+def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    octets = TileProducts(AMX, INT32, INT8, INT8, depth=64, cycles=1.5)
+    halves = TileProducts(AMX, FLOAT32, BFLOAT16, BFLOAT16, depth=32, cycles=1.5)
+    yield from rows.exact_products(octets, octets.native).kernels(
+        {"interleaved": [(32, 2)], "gemv": [(16, 4)]}
+    )
+    # Unlike an integer, a float read from the next panel could be NaN, so K is padded to a whole tile.
+    layout = halves.native._replace(depth_unit=halves.depth)
+    yield from rows.bfloat16_products(halves, layout).kernels({"interleaved": [(32, 2)], "gemv": [(16, 4)]})

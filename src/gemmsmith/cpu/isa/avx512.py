@@ -1,0 +1,104 @@
+"""AVX-512 as on Skylake, then with VNNI, then with BF16."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from .. import kernel as rows
+from ..codegen.multipliers import DotProducts, PairProducts
+from ..ir import F32, Value, call, constant
+from ..kernel import CpuKernel, Tiles
+from ..layout import Layout
+from ..machine import Cpu
+from .avx2 import AVX2
+from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd
+
+
+@dataclass(frozen=True)
+class Avx512(X86):
+    def nibbles_as_floats(self, words: Value, position: int, signed: bool) -> Value:
+        # vpermps looks only at an index's low four bits, so it masks and converts at once.
+        table = constant(F32 * 16, [float(stored - 8 * signed) for stored in range(16)])
+        return call("llvm.x86.avx512.permvar.sf.512", table.type, table, words >> position)
+
+
+AVX512 = Avx512(
+    "avx512",
+    "x86_64",
+    (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    vector_bytes=64,
+    registers=32,
+    masked_bits=(8, 16, 32, 64),
+    converts_half=True,
+    attributes='"tune-cpu"="icelake-server" "min-legal-vector-width"="512" "prefer-vector-width"="512"',
+)
+AVX512_VNNI = replace(AVX512, name="avx512vnni", features=(*AVX512.features, "avx512vnni"))
+AVX512_BF16 = replace(AVX512, name="avx512bf16", features=(*AVX512_VNNI.features, "avx512bf16"))
+
+_FLOAT32: Tiles = {
+    "hybrid": [(6, 4), (8, 3), (8, 2), (8, 1)],
+    "interleaved": [(6, 4)],
+    "gemv": [(1, 8), (4, 4)],
+    "direct": [(6, 4), (8, 2), (8, 1)],
+    "gemv_direct": [(1, 8), (8, 3)],
+    "dot": [(1, 8), (4, 6), (8, 1)],
+}
+_FLOAT64: Tiles = {"hybrid": [(6, 4)], "gemv": [(1, 8)], "gemv_direct": [(1, 8)], "dot": [(1, 8), (8, 1)]}
+_HALF: Tiles = {
+    "hybrid": [(8, 3)],
+    "interleaved": [(6, 4), (8, 2)],
+    "gemv": [(1, 8), (4, 4)],
+    "gemv_direct": [(1, 8)],
+    "dot": [(1, 8)],
+}
+_BLOCKS: Tiles = {"hybrid": [(4, 4)], "gemv": [(1, 4)]}
+
+
+def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    single = rows.multiply_add(AVX512)
+    yield from rows.floats(single).kernels(_FLOAT32)
+    yield from rows.floats(rows.multiply_add(AVX512, FLOAT64)).kernels(_FLOAT64)
+    for sums in (INT16, INT32, INT64):
+        yield from rows.integers(AVX512, sums).kernels({"hybrid": [(6, 2)]})
+    for element in (FLOAT16, BFLOAT16):
+        yield from rows.half_weights(single, element).kernels(_HALF)
+    octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
+    pairs = PairProducts(AVX512, INT32, INT16, INT16, depth=2, cycles=1.0, instruction=vpmaddwd(512))
+    for layout in (octets, nibbles):
+        yield from rows.exact_products(pairs, layout).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
+        yield from rows.quantized_weights(single, layout).kernels(
+            {"hybrid": [(8, 2)], "interleaved": [(6, 4)], "gemv": [(1, 6), (4, 4)]}
+        )
+        yield from rows.quantized_weights(rows.blockwise_multiply_add(AVX512), layout).kernels(
+            {"gemv": [(1, 4)]}
+        )
+    yield from rows.block_products(ByteBlocks(AVX512, FLOAT32, INT8, INT8, 4, 2.2), octets).kernels(_BLOCKS)
+    yield from rows.block_products(NibbleBlocks(AVX512, FLOAT32, INT8, INT8, 4, 1.3), nibbles).kernels(
+        _BLOCKS
+    )
+
+
+def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    instruction = "llvm.x86.avx512.vpdpbusd.512"
+    dots = DotProducts(AVX512_VNNI, INT32, UINT8, INT8, depth=4, instruction=instruction)
+    blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, depth=4, cycles=0.75, instruction=instruction)
+    octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
+    yield from rows.exact_products(dots, octets).kernels(
+        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
+    )
+    yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
+    for layout in (octets, nibbles):
+        yield from rows.block_products(blocks, layout).kernels(_BLOCKS)
+
+
+def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    # Intel's vdpbf16ps does fewer products per cycle than its float32 multiply-add; AMD's does twice as many.
+    quick = cpu.name.startswith("znver")
+    dots = DotProducts(
+        AVX512_BF16, FLOAT32, BFLOAT16, BFLOAT16, 2, 0.5 if quick else 2.0, "llvm.x86.avx512bf16.dpbf16ps.512"
+    )
+    family = rows.bfloat16_products(dots, Layout(BFLOAT16, dots.lanes, 2))
+    for kernel in family.kernels({"hybrid": [(6, 4)], "gemv": [(1, 8)]}):
+        yield replace(kernel, automatic=quick)

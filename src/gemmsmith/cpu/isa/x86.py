@@ -1,0 +1,108 @@
+"""What the x86 instruction sets share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...core.dtypes import UINT8, DType
+from ..codegen.blocks import BlockProducts
+from ..ir import I8, I16, I32, U8, VOID, Type, Value, call, constant, intrinsic, select, stack, when
+from ..layout import Format
+from .base import Isa
+
+_DEFAULT_MXCSR = 0x1F80
+_MXCSR_FLAGS = 0x3F
+
+
+@dataclass(frozen=True)
+class X86(Isa):
+    def enter_default_float_mode(self) -> Value:
+        saved = _read_mxcsr()
+        with when(saved & ~_MXCSR_FLAGS != _DEFAULT_MXCSR):
+            _write_mxcsr(constant(I32, _DEFAULT_MXCSR))
+        return saved
+
+    def restore_float_mode(self, saved: Value) -> None:
+        with when(_read_mxcsr() != saved):
+            _write_mxcsr(saved)
+
+    def pause(self) -> None:
+        call("llvm.x86.sse2.pause", VOID)
+
+
+BASELINE = X86("x86", "x86_64", (), vector_bytes=16, registers=16)
+
+
+def _read_mxcsr() -> Value:
+    place = stack(4)
+    call("llvm.x86.sse.stmxcsr", VOID, place)
+    return place.load(I32)
+
+
+def _write_mxcsr(value: Value) -> None:
+    place = stack(4)
+    place.store(value)
+    call("llvm.x86.sse.ldmxcsr", VOID, place)
+
+
+def vpmaddwd(bits: int) -> str:
+    return "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+
+
+def _multiply_pairs(first: Value, second: Value) -> Value:
+    result = I32 * (first.type.size // 4)
+    return call(vpmaddwd(8 * result.size), result, first.view(I16), second.view(I16))
+
+
+def _multiply_bytes(unsigned: Value, signed: Value) -> Value:
+    """vpmaddubsw, which saturates: callers keep each pair's sum within int16."""
+    size = unsigned.type.size
+    name = "llvm.x86.avx512.pmaddubs.w.512" if size == 64 else "llvm.x86.avx2.pmadd.ub.sw"
+    return call(name, I16 * (size // 2), unsigned.view(U8), signed.view(I8))
+
+
+@dataclass(frozen=True)
+class _X86Blocks(BlockProducts):
+    def zero_point_term(self, negated_sum: Value, zeros: Value) -> Value:
+        return _multiply_pairs(negated_sum, zeros & 0xFFFF)
+
+
+@dataclass(frozen=True)
+class NibbleBlocks(_X86Blocks):
+    """A whole block sums in int16: 16 products of at most 15 · 127 each."""
+
+    def partial_type(self) -> Type:
+        return I16
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        result: Value = total + _multiply_bytes(b, a)
+        return result
+
+    def block_sums(self, partial: Value) -> Value:
+        return _multiply_pairs(partial, constant(partial.type, 1))
+
+
+@dataclass(frozen=True)
+class ByteBlocks(_X86Blocks):
+    """|b| times a with b's sign. A is never −128 here, so neither the negation nor the pair overflows."""
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        a, b = a.view(I8), b.view(I8)
+        if a.type.size == 32:
+            signed = call("llvm.x86.avx2.psign.b", a.type, a, b)
+        else:
+            signed = select(b < 0, 0 - a, a)
+        pairs = _multiply_bytes(intrinsic("smax", b, 0 - b), signed)
+        result: Value = total + _multiply_pairs(pairs, constant(pairs.type, 1))
+        return result
+
+
+@dataclass(frozen=True)
+class VnniBlocks(_X86Blocks):
+    """The weights take vpdpbusd's unsigned side."""
+
+    def operand_type(self, weights: Format) -> DType:
+        return weights.layout.element if weights.layout.element.bits == 4 else UINT8
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        return call(self.instruction, total.type, total, b.view(U8), a.view(I8))

@@ -1,0 +1,103 @@
+"""The CPU's kernel table, as a pure function of its description."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..core.backend import Purpose
+from ..core.dtypes import BFLOAT16, FLOAT32, DType
+from ..core.kernel import Capability, Kernel
+from ..core.problem import Problem
+from .isa import amx, avx2, avx512, generic, x86
+from .isa.base import Isa
+from .kernel import CpuKernel
+from .layout import Layout
+from .machine import Cpu
+from .schedule import estimate
+
+
+class Level(NamedTuple):
+    isa: Isa
+    kernels: Callable[[Cpu], Iterator[CpuKernel]]
+
+
+# Oldest first within each architecture, which is the order that `GEMMSMITH_MAX_ISA` cuts.
+LEVELS = (
+    Level(generic.GENERIC, generic.kernels),
+    Level(avx2.AVX2, avx2.kernels),
+    Level(avx2.AVX_VNNI, avx2.vnni_kernels),
+    Level(avx512.AVX512, avx512.kernels),
+    Level(avx512.AVX512_VNNI, avx512.vnni_kernels),
+    Level(avx512.AVX512_BF16, avx512.bf16_kernels),
+    Level(amx.AMX, amx.kernels),
+)
+# What the driver is compiled for: it needs no vectors, but must pause and set the floating-point mode.
+_DRIVER_ISAS = {"x86_64": x86.BASELINE}
+
+
+def _levels(cpu: Cpu, newest: str | None) -> list[Level]:
+    levels = [level for level in LEVELS if level.isa.architecture in ("", cpu.architecture)]
+    names = [level.isa.name for level in levels]
+    if newest:
+        wanted = newest.strip().lower().replace("_", "").replace("-", "")
+        if wanted not in names:
+            raise ValueError(
+                f"GEMMSMITH_MAX_ISA is {newest!r}; on {cpu.architecture} use one of {', '.join(names)}"
+            )
+        levels = levels[: names.index(wanted) + 1]
+    return [level for level in reversed(levels) if cpu.features.issuperset(level.isa.features)]
+
+
+class CpuTable:
+    """Rows come newest instruction set first, which is the order of preference for layouts and arithmetic."""
+
+    device = "cpu"
+
+    def __init__(self, cpu: Cpu, newest: str | None = None) -> None:
+        levels = _levels(cpu, newest)
+        self.cpu = cpu
+        self.instruction_sets = [level.isa.name for level in levels]
+        self.driver_isa: Isa = _DRIVER_ISAS.get(cpu.architecture, generic.GENERIC)
+        self._kernels = tuple(kernel for level in levels for kernel in level.kernels(cpu))
+
+    def kernels(self) -> Sequence[CpuKernel]:
+        return self._kernels
+
+    def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
+        assert isinstance(kernel, CpuKernel)
+        return estimate(self.cpu, problem, kernel, threads)
+
+    def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> str:
+        if problem.packed and not problem.block:
+            return able[0].arithmetic  # whatever the rows, so that a layer's bits do not depend on them
+        if all(kernel.arithmetic == able[0].arithmetic for kernel in able):
+            return able[0].arithmetic
+        return min(able, key=lambda kernel: self.estimate(problem, kernel, 1)).arithmetic
+
+    def home_of(self, dtype: DType, depth: int, columns: int, purpose: Purpose) -> CpuKernel:
+        """The kernel in whose layout such weights are packed."""
+        packing = [kernel for kernel in self._kernels if Capability.PACKED_B in kernel.capabilities]
+        stored = BFLOAT16 if purpose.fast_math and dtype is FLOAT32 else dtype
+        if purpose.problem is not None:
+            problem = purpose.problem
+            exact = [
+                k
+                for k in packing
+                if k.automatic and any(t.cover(problem) and not t.fast_math for t in k.types)
+            ]
+        else:
+            exact = [k for k in packing if k.automatic and stored in k.stores]
+        named = purpose.kernel
+        if named in packing and isinstance(named, CpuKernel):
+            if any(dtype in t.b and (purpose.fast_math or not t.fast_math) for t in named.types) and (
+                purpose.problem is not None or dtype in named.stores or stored in named.stores
+            ):
+                return named
+        panels = next(kernel for kernel in exact if kernel.method != "dot")
+        # Most of a panel would be padding, so keep each column whole and run along it.
+        narrow = 4 * columns <= panels.layout.width <= depth // 4 and purpose.problem is None
+        dots = (
+            k for k in exact if k.layout == Layout(stored, 1) and k.multiplier.isa == panels.multiplier.isa
+        )
+        return next(dots, panels) if narrow else panels

@@ -1,0 +1,220 @@
+"""Packed weights on the CPU: making them, reading them back, and their saved form."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import host_array
+from ..core.backend import Purpose
+from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32, DType
+from ..core.epilogue import sign_shift
+from ..core.geometry import Access, Frame, Walk
+from ..core.problem import Placed
+from ..core.quantized import Operand, Scaling, read_block
+from . import jit
+from .codegen.pack_b import PackB
+from .isa.base import Isa
+from .launch import Launcher, Team
+from .layout import SLACK, Format, Layout
+from .memory import zeroed_for_weights
+from .route import placement_of_b
+from .schedule import ceil_div
+
+_COLUMNS_PER_TASK = 256
+_BYTES_PER_SECOND = 2e9  # of packing into fresh pages; it only decides whether threads are worth waking
+
+
+def _matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """How many, K and N."""
+    return (1, shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-2]), shape[-2], shape[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Panels:
+    shape: tuple[int, ...]
+    weights: Format
+    block: int | None
+    data: NDArray[np.uint8]  # [matrix][panel][k / group][column][unit], then `SLACK`
+    column_sums: NDArray[np.int64] | None  # of the stored integers, [matrix][padded column]
+    parameters: NDArray[np.uint8] | None  # [matrix][panel][block][record]
+
+    @property
+    def layout(self) -> Layout:
+        return self.weights.layout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def unpack(self) -> Operand:
+        layout, dtype = self.layout, self.weights.dtype
+        count, depth, columns = _matrices(self.shape)
+        panels, groups = ceil_div(columns, layout.width), layout.padded_depth(depth) // layout.group
+        units = self.data[:-SLACK].reshape(count, panels, layout.panel_bytes(depth))
+        units = units[..., : groups * layout.width * layout.unit_bytes]
+        units = units.reshape(count, panels, groups, layout.width, layout.unit_bytes)
+        if layout.element.bits == 4:
+            units = np.concatenate([units & 0xF, units >> 4], axis=-1)
+        values = units.view(layout.element.carrier).transpose(0, 2, 4, 1, 3)
+        values = values.reshape(count, groups * layout.group, panels * layout.width)[
+            :, :depth, :columns
+        ].copy()
+        if layout.element is BFLOAT16 and dtype is FLOAT32:
+            values = values.astype(np.uint32) << 16
+        elif dtype.bits <= 8 and sign_shift(dtype, layout.element):
+            values = values.view(np.uint8) ^ np.uint8(1 << (dtype.bits - 1))
+        return Operand(
+            host_array(values.view(dtype.carrier).reshape(self.shape), dtype), self._block_scaling()
+        )
+
+    def _block_scaling(self) -> Scaling | None:
+        if self.block is None or self.parameters is None:
+            return None
+        (count, depth, columns), width = _matrices(self.shape), self.layout.width
+        blocks, panels = ceil_div(depth, self.block), ceil_div(columns, width)
+        records = self.parameters.reshape(count, panels, blocks, self.weights.record_bytes)
+
+        def by_column(field: NDArray[Any]) -> NDArray[Any]:
+            logical = field.transpose(0, 2, 1, 3).reshape(count, blocks, panels * width)[..., :columns]
+            return logical.reshape(*self.shape[:-2], blocks, columns).copy()
+
+        scale = by_column(records[..., : 4 * width].view(np.float32))
+        if not self.weights.shifted:
+            return Scaling.of(scale, np.zeros((), np.int32), self.block)
+        zeros = records[..., 4 * width :].view(np.int8 if self.weights.dtype.kind == "signed" else np.uint8)
+        return Scaling.of(scale, by_column(zeros).astype(np.int32), self.block)
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        arrays = {"panels": self.data, "column_sums": self.column_sums, "parameters": self.parameters}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def state(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        layout = self.layout
+        about = {**layout._asdict(), "element": layout.element.name, "shifted": self.weights.shifted}
+        return {**about, "panel_bytes": layout.panel_bytes(_matrices(self.shape)[1])}, self._arrays()
+
+    @staticmethod
+    def restore(
+        shape: tuple[int, ...],
+        dtype: DType,
+        block: Any,
+        about: dict[str, Any],
+        arrays: dict[str, NDArray[Any]],
+    ) -> Panels:
+        """Adopt saved arrays without a copy, once it is sure that no kernel could read past them."""
+        layout = Layout(BY_NAME[about["element"]], about["width"], about["group"], about["depth_unit"])
+        element = layout.element
+        sizes_valid = all(
+            type(size) is int and 0 < size <= 1024 and size & (size - 1) == 0 for size in layout[1:]
+        )
+        same_size = element.bits == dtype.bits and (
+            element is dtype or not (element.is_float or dtype.is_float)
+        )
+        if (
+            not sizes_valid
+            or layout.unit_bytes == 0
+            or not (same_size or (element, dtype) == (BFLOAT16, FLOAT32))
+        ):
+            raise ValueError(f"{dtype} weights cannot be stored as {layout}")
+        block = None if block is None else read_block(block)
+        weights = Format(layout, dtype, block is not None, bool(about["shifted"]))
+        if about["panel_bytes"] != layout.panel_bytes(_matrices(shape)[1]) or (
+            weights.record_bytes and dtype.bits > 8
+        ):
+            raise ValueError("the panels' description does not match the weights' shape and type")
+        found: list[Any] = []
+        for name, size in zip(
+            ("panels", "column_sums", "parameters"), _sizes(shape, weights, block), strict=True
+        ):
+            array = None if size is None else np.ascontiguousarray(arrays[name]).reshape(-1)
+            if array is not None and (array.size, array.dtype) != (
+                size,
+                np.int64 if name == "column_sums" else np.uint8,
+            ):
+                raise ValueError(
+                    f"the weights' {name} hold {array.size} of {array.dtype}, where {size} are needed"
+                )
+            found.append(array)
+        return Panels(shape, weights, block, *found)
+
+    def fits_this_cpu(self, fast_math: bool) -> bool:
+        from .device import host_backend
+
+        home = host_backend().home_of(self.weights.dtype, *_matrices(self.shape)[1:], Purpose(fast_math))
+        return self.layout.serves(home.layout) and self.layout.depth_unit <= 64
+
+
+def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[int, int | None, int | None]:
+    """How many elements the panels, the column sums and the parameters hold."""
+    (count, depth, columns), layout = _matrices(shape), weights.layout
+    panels = count * ceil_div(columns, layout.width)
+    return (
+        panels * layout.panel_bytes(depth) + SLACK,
+        # The output stage reads whole vectors of them.
+        panels * layout.width + 64 if layout.element.bits <= 8 and block is None else None,
+        panels * (ceil_div(depth, block) if block else 1) * weights.record_bytes
+        if weights.record_bytes
+        else None,
+    )
+
+
+def parameter_records(weights: Format, scaling: Scaling, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Block scales and zero points, arranged as `Format` describes."""
+    (count, depth, columns), width = _matrices(shape), weights.layout.width
+    blocks, panels = ceil_div(depth, scaling.block) if scaling.block else 1, ceil_div(columns, width)
+    records = np.zeros((count, panels, blocks, weights.record_bytes), np.uint8)
+    whole, rest = divmod(columns, width)
+
+    def fill(field: NDArray[Any], values: NDArray[Any]) -> None:
+        logical = np.broadcast_to(values, (*shape[:-2], blocks, columns)).reshape(count, blocks, columns)
+        by_block = field.transpose(0, 2, 1, 3)
+        by_block[:, :, :whole] = logical[..., : whole * width].reshape(count, blocks, whole, width)
+        by_block[:, :, whole:, :rest] = logical[:, :, None, whole * width :]
+
+    if weights.scaled:
+        fill(records[..., : 4 * width].view(np.float32), scaling.scale)
+    if weights.shifted:
+        fill(records[..., 4 * width * weights.scaled :], scaling.zero_point)
+    return records.reshape(-1)
+
+
+def pack_panels(b: Operand, layout: Layout, isa: Isa, team: Team) -> Panels:
+    spec, scaling = b.spec, b.scaling
+    block = scaling.block if scaling else None
+    weights = Format(layout, spec.dtype, block is not None, scaling is not None and scaling.shifted)
+    count, depth, columns = _matrices(spec.shape)
+    size, sums_size, _ = _sizes(spec.shape, weights, block)
+    data = zeroed_for_weights(size)
+    column_sums = None if sums_size is None else np.zeros(sums_size, np.int64)
+    parameters = parameter_records(weights, scaling, spec.shape) if scaling and weights.record_bytes else None
+    if count and depth and columns:
+        access = Frame((depth,), spec.shape).of_b(spec)
+        source = Placed(spec.dtype, access._replace(step=spec.dtype.itemsize) if columns == 1 else access)
+        packer = PackB(
+            isa, spec.dtype, spec.swapped, placement_of_b(source, columns), layout, column_sums is not None
+        )
+        panels, column_tasks = ceil_div(columns, layout.width), ceil_div(columns, _COLUMNS_PER_TASK)
+        fields = {
+            **jit.load(packer),
+            **dict.fromkeys(("m", "tile_rows", "row_tasks", "task_batches"), 1),
+            "tasks": count * column_tasks,
+            "batches": count,
+            "n": columns,
+            "k": depth,
+            "column_tasks": column_tasks,
+            "tile_columns": layout.width,
+            "panel_shift": layout.width.bit_length() - 1,
+            "packed_stride": layout.panel_bytes(depth),
+            "sums_batch_stride": panels * layout.width * 8,
+        }
+        target = Access(Walk.over([(count, panels * layout.panel_bytes(depth))]))
+        seconds = size / _BYTES_PER_SECOND
+        threads = team.threads if seconds > 2e-4 else 1
+        launcher = Launcher(team, threads, seconds, fields, {"b": source.access, "out": target}, {})
+        launcher.launch(None, b.array.handle, data, None, None, column_sums)
+    return Panels(spec.shape, weights, block, data, column_sums, parameters)
