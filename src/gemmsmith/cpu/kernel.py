@@ -88,7 +88,9 @@ class Family(NamedTuple):
         if method in ("direct", "gemv_direct"):
             requirement = _contiguous_rows(element)
         else:
-            capabilities |= {Capability.PACKED_B, Capability.INDIRECT}
+            capabilities |= {Capability.PACKED_B}
+            if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
+                capabilities |= {Capability.INDIRECT}
             requirement = _contiguous_columns(layout) if method == "dot" else _packed_as(layout)
         if method in ("direct", "gemv_direct", "dot"):
             types = tuple(t._replace(b=frozenset({element})) for t in types if element in t.b)

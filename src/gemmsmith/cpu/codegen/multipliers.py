@@ -21,6 +21,7 @@ from ..ir import (
     call,
     constant,
     intrinsic,
+    loop,
     shuffle,
     type_of,
 )
@@ -49,6 +50,8 @@ class Multiplier:
     in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them
     exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
     attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
+
+    saturating_rows: ClassVar[int] = 12
 
     @property
     def lanes(self) -> int:
@@ -101,6 +104,20 @@ class Multiplier:
 
         tile.along_k(step, self.unroll(weights), multiply_step, self.a.itemsize)
         return sums
+
+    def saturate(self, memory: Value, passes: Value) -> None:
+        """Keep the multiply pipes full, with `saturating_rows` multiplications a pass, to measure their peak."""
+        sums = [Variable(constant(type_of(self.sums) * self.lanes, 0)) for _ in range(self.saturating_rows)]
+        width = self.isa.vector_bytes
+        with loop(0, passes):
+            # Reading again keeps LLVM from hoisting the products; four by three leaves the loads idle time.
+            a = [(memory + i * width).load(sums[0].value.type, again=True) for i in range(3)]
+            for column in range(self.saturating_rows // 3):
+                b = (memory + (3 + column) * width).load(a[0].type, again=True)
+                for total, value in zip(sums[3 * column :], a, strict=False):
+                    total.set(self.multiply_add(total.value, value, b))
+        for index, total in enumerate(sums):
+            (memory + (2048 + index * width)).store(total.value)
 
     def zeros(self, tile: Tile, element: Type | None = None) -> Sums:
         zero = constant((element or type_of(self.sums)) * self.lanes, 0)

@@ -10,7 +10,7 @@ from ...core.dtypes import BFLOAT16, BYTES, FLOAT32, INT8, INT32, UINT8, DType
 from .. import kernel as rows
 from ..codegen.multipliers import Multiplier
 from ..codegen.tile import Sums, Tile
-from ..ir import I8, I64, PTR, U8, VOID, Module, Value, branch, call, constant, stack
+from ..ir import I8, I64, PTR, U8, VOID, Module, Value, branch, call, constant, loop, stack
 from ..kernel import CpuKernel
 from ..layout import Format, Layout
 from ..machine import Cpu
@@ -32,6 +32,7 @@ class TileProducts(Multiplier):
 
     a_in_place: ClassVar[bool] = False  # a tile load needs evenly spaced rows, padded to 64 bytes
     row_unit: ClassVar[int] = _ROWS
+    saturating_rows: ClassVar[int] = 4 * _ROWS
     in_registers: ClassVar[bool] = False
     exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
 
@@ -53,6 +54,13 @@ class TileProducts(Multiplier):
             _tile_call("ldtilecfg", configuration)
         with module.function("leave", PTR, exported=True):
             _tile_call("tilerelease")
+
+    def saturate(self, memory: Value, passes: Value) -> None:
+        for number in range(4, 8):
+            _tile_call("tileloadd64", number, memory, constant(I64, _ROW_BYTES))
+        with loop(0, passes):
+            for number in range(4):
+                _tile_call(_INSTRUCTIONS[self.a], number, 4 + number // 2, 6 + number % 2)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
