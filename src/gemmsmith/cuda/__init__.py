@@ -18,6 +18,6 @@ def devices() -> list[str]:
 
 def backend(index: int | None, arrays: Sequence[Array]) -> Backend:
     card = choose_card(index, arrays)
-    from .backend import backend_for
+    from .device import backend_for
 
     return backend_for(card)

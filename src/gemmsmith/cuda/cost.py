@@ -1,0 +1,2 @@
+def cheapest(problem, kernel, card):
+    return 1.0, 1

@@ -1,0 +1,37 @@
+"""From a tile of sums to memory."""
+
+import triton
+import triton.language as tl
+
+from .addressing import locate, read_compact, read_tile, wait_for_inputs, write_tile, let_next_start
+from .compile_time import given
+from .emitter import apply_formula
+
+
+@triton.jit
+def deliver(sums, target, plane, row, column, slices: tl.constexpr):
+    rows: tl.constexpr = sums.shape[0]
+    columns: tl.constexpr = sums.shape[1]
+    if slices > 1:
+        left, right = sums.reshape(rows, 2, columns // 2).permute(0, 2, 1).split()
+        deliver(left, target, plane, row, column, slices // 2)
+        deliver(right, target, plane, row, column + columns // 2, slices // 2)
+    else:
+        if given(target.formula):
+            down = row + tl.arange(0, rows)[:, None]
+            across = column + tl.arange(0, columns)[None, :]
+            terms = [read_compact(term, plane, down, across) for term in target.terms]
+            sums = apply_formula(target.formula, sums, terms, target.scalars)
+        write_tile(target.out, plane, row, column, sums)
+
+
+@triton.jit
+def add_parts(parts, target, work, rows: tl.constexpr, columns: tl.constexpr, total: tl.constexpr, overlapped: tl.constexpr):
+    """Finish a product that was cut along K. The parts are added in order, so every run gives the same bits."""
+    batch, row, column = locate(tl.program_id(0), work, rows, columns)
+    wait_for_inputs(overlapped)
+    let_next_start(overlapped)
+    sums = tl.zeros((rows, columns), total)
+    for part in tl.range(work.parts, loop_unroll_factor=4):
+        sums += read_tile(parts, batch * work.parts + part, row, column, rows, columns).to(total)
+    deliver(sums, target, batch, row, column, 1)

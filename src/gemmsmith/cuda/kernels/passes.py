@@ -1,0 +1,98 @@
+"""Passes over one operand, which put it in the form that a product reads."""
+
+import triton
+import triton.language as tl
+
+from .addressing import address, let_next_start, locate, read, read_compact, read_tile, wait_for_inputs, write_tile
+from .compile_time import given
+from .decoding import GROUP
+
+
+@triton.jit
+def _begin(work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    wait_for_inputs(overlapped)
+    let_next_start(overlapped)
+    return locate(tl.program_id(0), work, rows, columns, 1)
+
+
+@triton.jit
+def _lifted_nibbles(values, lift: tl.constexpr):
+    """0 to 15, from 4-bit values that have a byte each, whatever its high bits hold."""
+    return (values.to(tl.int32) + lift) & 15
+
+
+@triton.jit
+def copy_tiles(source, zeros, copy, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    """Copy `source` less any `zeros`. Columns that only `copy` has become 0."""
+    batch, row, column = _begin(work, rows, columns, overlapped)
+    values = read_tile(source, batch, row, column, rows, columns)
+    if given(zeros):
+        across = column + tl.arange(0, columns)[None, :]
+        zero = read_compact(zeros, batch, row + tl.arange(0, rows)[:, None], across)
+        values = tl.where(across < source.width, values.to(tl.int32) - zero, 0)
+    write_tile(copy, batch, row, column, values)
+
+
+@triton.jit
+def sum_rows(source, lift: tl.constexpr, sums, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    """`lift` is None unless `source` holds 4-bit values."""
+    batch, row, _ = _begin(work, rows, columns, overlapped)
+    total = tl.zeros((rows, 1), tl.int64)
+    for column in range(0, source.width, columns):
+        values = read_tile(source, batch, row, column, rows, columns).to(tl.int32)
+        if given(lift):
+            values = _lifted_nibbles(values, lift) - lift
+        total += tl.sum(values, 1, keep_dims=True)
+    write_tile(sums, batch, row, 0, total)
+
+
+@triton.jit
+def pack_nibbles(source, lift: tl.constexpr, words, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    """The inverse of `decoding._decode_nibbles`."""
+    batch, row, column = _begin(work, rows, columns, overlapped)
+    nibbles = _lifted_nibbles(read_tile(source, batch, row, column, rows, columns), lift)
+    shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)
+    packed = tl.sum(tl.sum(nibbles.reshape(rows, columns // GROUP, 4, 4, 2) << shifts, 4), 2)
+    groups = column // GROUP + tl.arange(0, columns // GROUP)[None, :]
+    pointers, inside = address(words, batch, row + tl.arange(0, rows)[:, None], groups)
+    tl.store(pointers[:, :, None] + tl.arange(0, 4), packed, inside[:, :, None])
+
+
+@triton.jit
+def quantize_rows(source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    batch, row, _ = _begin(work, rows, columns, overlapped)
+    peaks = tl.zeros((rows, columns), tl.int32)
+    for column in range(0, source.width, columns):
+        peaks = tl.maximum(peaks, _magnitude_bits(read_tile(source, batch, row, column, rows, columns)))
+    scale = _scale_for(tl.max(peaks, 1, keep_dims=True))
+    write_tile(scales, batch, row, 0, scale)
+    for column in range(0, levels.width, columns):
+        write_tile(levels, batch, row, column, _steps(read_tile(source, batch, row, column, rows, columns), scale))
+
+
+@triton.jit
+def quantize_groups(source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+    batch, row, column = _begin(work, rows, columns, overlapped)
+    values = read_tile(source, batch, row, column, rows, columns).reshape(rows, columns // GROUP, GROUP)
+    scale = _scale_for(tl.max(_magnitude_bits(values), 2))
+    write_tile(scales, batch, row, column // GROUP, scale)
+    write_tile(levels, batch, row, column, _steps(values, scale[:, :, None]).reshape(rows, columns))
+
+
+@triton.jit
+def _magnitude_bits(values):
+    """Integers in the order of |values|, with NaN above all, where a float maximum would drop it."""
+    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale_for(peak_bits):
+    return tl.div_rn(peak_bits.to(tl.float32, bitcast=True), 127.0)
+
+
+@triton.jit
+def _steps(values, scale):
+    """Ties go to even. A scale that is not finite gives zeros, and itself carries NaN into the result."""
+    quotients = tl.div_rn(values.to(tl.float32), scale)
+    quotients = tl.clamp(tl.where(quotients == quotients, quotients, 0.0), -127.0, 127.0)
+    return (quotients + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000

@@ -1,0 +1,144 @@
+"""A kernel launch as plain data: what the planner makes, the compiler specialises on and the driver runs.
+
+Arguments are trees of tuples. `Pointer`, `Descriptor`, `Integer` and `Real` leaves are passed at run time;
+any other leaf is compiled in. A tuple that mixes leaves and tuples must end in a compiled-in leaf: otherwise
+Triton 3.6 keeps a stale type for it, and its nested constants turn into None inside loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..core.dtypes import DType
+from ..core.epilogue import Epilogue
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: str  # the name under which each call supplies an address
+    offset: int
+    dtype: DType
+    aligned: bool  # to 16 bytes
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor that Hopper's copy engine reads or writes, one `box` at a time. Strides count elements."""
+
+    buffer: str
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    wide: bool = False
+    multiple: int = 1  # a factor that the code may rely on
+
+
+@dataclass(frozen=True)
+class Real:
+    value: float
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices, reached through `descriptor` or else through `pointer`.
+
+    `batch` and `rows` list (size, stride) from the innermost axis, and the last size is unused. They are empty,
+    and `step` is None, where nothing changes along that direction. Strides count elements.
+    """
+
+    pointer: Pointer | None = None
+    batch: tuple[Any, ...] = ()
+    rows: tuple[Any, ...] = ()
+    step: Integer | int | None = None
+    height: Integer | None = None
+    width: Integer | None = None
+    descriptor: Descriptor | None = None
+    batched: bool = False  # whether the descriptor has a batch axis
+    transposed: bool = False  # whether it describes the transpose
+
+
+class Work(NamedTuple):
+    """A grid of tiles. Each batch is `parts` planes, and each of those covers `steps` steps along K."""
+
+    count: Integer
+    row_tiles: Integer
+    column_tiles: Integer
+    parts: Integer | int = 1
+    steps: Integer | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    epilogue: Epilogue
+    terms: tuple[str, ...]
+    scalars: tuple[str, ...]
+
+
+class Target(NamedTuple):
+    """Where sums go: through `formula`, with the values that it names, or as they are if it is None."""
+
+    out: Matrix
+    formula: Formula | None = None
+    terms: tuple[Matrix, ...] = ()
+    scalars: tuple[Integer | Real, ...] = ()
+    slices: int = 1  # of a tile's columns, finished one after another to save registers and shared memory
+
+
+class Weights(NamedTuple):
+    """Quantised N×K weights. In `levels`, `scales` and `zeros` alike, a row is a column of `b`."""
+
+    levels: Matrix
+    nibbles: bool  # `levels` has four words for each 32 values, which are stored plus `lift`
+    lift: int
+    scales: Matrix | None
+    zeros: Matrix | None
+    groups_per_block: int
+
+
+class Tiling(NamedTuple):
+    """The part of a table row that is compiled into its kernel."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    resident: int = 0  # programs that stay on each processor and loop over tiles; 0 starts one per tile
+    precision: str = "ieee"  # of float32 products
+    grouped: bool = False  # block scales multiply each block's sums, not its weights
+    early: int = 1
+    band: int = 8
+    slice_bytes: int = 32768
+
+
+class Launch(NamedTuple):
+    kernel: str  # "module.function" under `kernels`
+    arguments: tuple[Any, ...]
+    programs: int
+    warps: int = 4
+    stages: int = 1
+    signs: tuple[DType, DType] | None = None  # the true types of an 8-bit product's two sides
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each leaf with its path, in the order of the compiled kernel's parameters."""
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    branches = [map_leaves(function, branch) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)

@@ -1,0 +1,54 @@
+"""Packing weights, on the card."""
+
+from __future__ import annotations
+
+from ..core.arrays import Array, Spec, host_array
+from ..core.dtypes import BYTES, FLOATS, NIBBLES, UINT8
+from ..core.errors import UnsupportedError
+from ..core.quantized import Operand
+from .libraries import address_of
+from .memory import Memory
+from .plan import require_aligned
+from .regions import VECTOR_BYTES
+from .steps import Steps, lift_of
+from .weights import Layout, Storage
+
+
+def pack(memory: Memory, b: Operand) -> Storage:
+    dtype = b.spec.dtype
+    if dtype not in FLOATS | BYTES | NIBBLES:
+        raise UnsupportedError(f"b is {dtype}, which no CUDA kernel takes; pass b as float32, or use device='cpu'")
+    plain = _resident(memory, b.array)
+    address = address_of(plain)
+    require_aligned("b", address, dtype)
+    layout, source = Layout.of(b._replace(array=plain))
+    source = source._replace(aligned=address % VECTOR_BYTES == 0)
+
+    steps, sizes, lift = Steps(memory.gpu.card), {"b": layout.data_bytes}, lift_of(dtype)
+    if lift is None:
+        steps.copy(source, layout.rows())
+    else:
+        steps.pack_nibbles(source, lift, layout.words().matrix())
+    if not dtype.is_float and not layout.block:
+        sums = steps.sum_rows(source, layout.column_sums(), lift)
+        sizes[sums.buffer] = sums.nbytes
+    buffers = {name: memory.empty(Spec((size,), (1,), UINT8), plain) for name, size in sizes.items()}
+    if b.scaling and layout.block:
+        buffers |= memory.upload_all(layout.block_parameters(b.scaling, b.spec.shape), plain)
+    addresses = {name: address_of(array) for name, array in buffers.items()}
+    stream = memory.library(plain.kind).stream()
+    memory.gpu.load(steps.launches)({**addresses, source.buffer: address}, stream)
+    memory.gpu.wait(stream)  # the weights may next be used on any stream
+    return Storage(layout, b.spec.shape, buffers, addresses)
+
+
+def _resident(memory: Memory, b: Array) -> Array:
+    """`b` on the card, with strides of whole elements."""
+    spec = b.spec
+    if b.on_host and len(spec.shape) == 2 and b.handle.flags.f_contiguous:
+        # The card transposes far faster than the host.
+        turned = memory.copy(host_array(b.handle.T, spec.dtype), None)
+        return turned._replace(spec=turned.spec._replace(shape=spec.shape, strides=turned.spec.strides[::-1]))
+    if b.on_host or any(stride % spec.dtype.itemsize for stride in spec.strides):
+        return memory.copy(b, None)
+    return b

@@ -1,0 +1,199 @@
+"""The launches that compute one problem with one kernel: passes, the product, and the sum of its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, NIBBLES, DType
+from ..core.problem import Placed, Problem
+from ..core.quantized import BLOCK_UNIT
+from ..core.rules import Mode
+from .cards import Card
+from .launch import Formula, Integer, Matrix, Real, Target, Weights
+from .regions import Region, ceil_div, extent
+from .steps import SCRATCH, Steps, grid, lift_of, sums_region
+from .table import CudaKernel, Method
+from .weights import Layout, columns_as_rows
+
+LONGEST_EXACT_PART = 1 << 15  # this many products of any two bytes fit int32
+_FINISHING_TILE = (4, 128)
+_READS_WORTH_A_COPY = 4
+_ELEMENTS_WORTH_A_COPY = 1 << 16
+
+
+def fewest_parts(problem: Problem) -> int:
+    wide = problem.mode is Mode.EXACT and problem.epilogue.total is INT64
+    return max(ceil_div(problem.k, LONGEST_EXACT_PART), 1) if wide else 1
+
+
+def cut(problem: Problem, kernel: CudaKernel, parts: int) -> tuple[int, int]:
+    """At most `parts` parts of K, unless exact sums need more, and the number of steps in each."""
+    total = ceil_div(problem.k, kernel.tiling.depth)
+    steps = ceil_div(total, max(parts, fewest_parts(problem)))
+    return ceil_div(total, steps) if steps else 1, steps
+
+
+def operand_type(problem: Problem, kernel: CudaKernel) -> DType:
+    """What the tensor cores are given."""
+    if problem.mode is Mode.EXACT:
+        return INT8
+    if problem.mode is Mode.BLOCKS:
+        return FLOAT16  # it holds any difference of two bytes, and float32 holds a sum of 32 products
+    floats = {side.dtype for side in (problem.a, problem.b) if side.dtype.is_float}
+    return floats.pop() if len(floats) == 1 and kernel.operand_bytes == 2 else FLOAT32
+
+
+def schedule(problem: Problem, kernel: CudaKernel, card: Card, parts: int, misaligned: Set[str] = frozenset()) -> Steps:
+    """`misaligned` names the buffers whose addresses are not multiples of 16."""
+    return _Scheduler(problem, kernel, card, misaligned).run(parts)
+
+
+class _Scheduler:
+    def __init__(self, problem: Problem, kernel: CudaKernel, card: Card, misaligned: Set[str]) -> None:
+        self.problem, self.kernel, self.card, self.misaligned = problem, kernel, card, misaligned
+        self.steps = Steps(card)
+        self.operand = operand_type(problem, kernel)
+        self.layout = Layout(problem.b.dtype, problem.batches, problem.n, problem.k, problem.block)
+        self.terms = {name: self.region(name, term, problem.n) for name, term in problem.terms.items()}
+        self.out = self.region("out", problem.out, problem.n)
+        if problem.epilogue.accumulate:
+            self.terms["previous"] = self.out
+
+    def region(self, buffer: str, placed: Placed, width: int) -> Region:
+        sizes = self.problem.batches, self.problem.m, width
+        return Region(buffer, placed.dtype, placed.access, *sizes, aligned=buffer not in self.misaligned)
+
+    def run(self, parts: int) -> Steps:
+        problem, tiling = self.problem, self.kernel.tiling
+        a, a_scales = self.input()
+        operands: tuple[object, ...]
+        if self.kernel.method is Method.DECODING:
+            b = self.plain_b()
+            operands = (self.readable(a, tiling.rows, problem.n, tiling.columns), a_scales, self.weights())
+            kernel, signs = "decoding.multiply_decoded", (INT8, a.dtype)
+        else:
+            b = self.layout.rows() if problem.packed else self.plain_b()
+            operands = (
+                self.readable(a, tiling.rows, problem.n, tiling.columns),
+                self.readable(b, tiling.columns, problem.m, tiling.rows),
+            )
+            kernel, signs = "tiles.multiply_tiles", (a.dtype, b.dtype)
+        if problem.mode is Mode.EXACT:
+            self.add_sums(a)
+
+        parts, steps = cut(problem, self.kernel, parts)
+        planes = self.out
+        if parts > 1:
+            planes = Region.pitched(SCRATCH, problem.sums, problem.batches * parts, problem.m, problem.n)
+            planes = self.steps.reserve(planes)
+        work = grid(planes._replace(width=problem.n), tiling.rows, tiling.columns)
+        work = work._replace(parts=extent(parts) if parts > 1 else 1, steps=extent(steps))
+        if problem.k >= 1 << 30:
+            work = work._replace(steps=Integer(steps, wide=True))
+        out, slices = self.writable(planes)
+        target = (Target(out) if parts > 1 else self.finishing(out))._replace(slices=slices)
+        self.steps.add(
+            kernel,
+            (*operands, target, work, tiling, self.operand),
+            min(work.count.value, tiling.resident * self.card.processors or work.count.value),
+            warps=tiling.warps,
+            stages=tiling.stages,
+            signs=signs if self.operand is INT8 else None,
+        )
+        if parts > 1:
+            tiles = grid(self.out, *_FINISHING_TILE)._replace(parts=work.parts)
+            arguments = (planes.matrix(), self.finishing(self.out.matrix()), tiles, *_FINISHING_TILE)
+            self.steps.add("output.add_parts", (*arguments, problem.epilogue.total), tiles.count.value)
+        return self.steps
+
+    def input(self) -> tuple[Region, Matrix | None]:
+        """`a` as the product reads it, and any scales that apply inside the product."""
+        problem = self.problem
+        a = self.region("a", problem.a, problem.k)
+        if problem.quantize_input:
+            a, scales = self.steps.quantize(a, self.operand, problem.quantize_input)
+            if problem.mode is Mode.BLOCKS:
+                return a, scales._replace(width=ceil_div(problem.k, BLOCK_UNIT)).matrix()
+            self.terms["a_scale"] = scales._replace(width=problem.n)
+        elif problem.mode is Mode.BLOCKS:
+            zeros = self.terms.pop("a_zero", None)
+            a = self.steps.copy(a, self.steps.pitched(self.operand, a), zeros and zeros._replace(width=1))
+        return a, None
+
+    def plain_b(self) -> Region:
+        problem = self.problem
+        b = columns_as_rows("b", problem.b.dtype, problem.b.access, problem.batches, problem.n, problem.k)
+        return b._replace(aligned="b" not in self.misaligned)
+
+    def weights(self) -> Weights:
+        problem, layout = self.problem, self.layout
+        lift = lift_of(problem.b.dtype)
+        if lift is None:
+            levels = layout.rows() if problem.packed else self.plain_b()
+        elif problem.packed:
+            levels = layout.words()
+        else:
+            levels = self.steps.reserve(layout.words(), layout.data_bytes)
+            self.steps.pack_nibbles(self.plain_b(), lift, levels.matrix())
+        zeros = None
+        if problem.block and problem.b_shifted:
+            zeros = layout.block_zeros()
+        elif problem.mode is not Mode.EXACT and "b_zero" in self.terms:
+            zeros = self.terms.pop("b_zero")._replace(height=ceil_div(problem.k, BLOCK_UNIT)).transposed()
+            zeros = zeros._replace(access=zeros.access._replace(step=0))
+        return Weights(
+            levels.matrix(),
+            lift is not None,
+            lift or 0,
+            scales=layout.block_scales().matrix() if problem.block else None,
+            zeros=zeros and zeros.matrix(),
+            groups_per_block=(problem.block or BLOCK_UNIT) // BLOCK_UNIT,
+        )
+
+    def readable(self, region: Region, tile_rows: int, other_size: int, other_tile: int) -> Matrix:
+        """An operand for the product, copied first if the kernel cannot read it, or not quickly."""
+        # Tensor cores transpose 16-bit operands only.
+        turns = self.operand in (FLOAT16, BFLOAT16) or self.kernel.tiling.precision == "ieee" and self.operand is FLOAT32
+        ways = [region, *([region.transposed()] if turns and len(region.access.rows.axes) <= 1 else [])]
+        if self.kernel.method is Method.PERSISTENT:
+            if not any(way.fits_a_descriptor for way in ways):
+                region = self.copied(region)
+            return region.boxed(tile_rows, self.kernel.tiling.depth)
+        often = other_size >= _READS_WORTH_A_COPY * other_tile
+        large = region.height * region.width >= _ELEMENTS_WORTH_A_COPY
+        if often and large and not any(way.has_whole_vectors for way in ways):
+            region = self.copied(region)
+        return region.matrix()
+
+    def copied(self, region: Region) -> Region:
+        return self.steps.copy(region, self.steps.pitched(region.dtype, region))
+
+    def writable(self, region: Region) -> tuple[Matrix, int]:
+        """The argument for a product's result, and the number of slices in which each tile is written."""
+        tiling = self.kernel.tiling
+        slices = max(tiling.rows * tiling.columns * region.dtype.itemsize // tiling.slice_bytes, 1)
+        if self.kernel.method is Method.PERSISTENT and region.fits_a_descriptor and region.has_whole_vectors:
+            return region.boxed(tiling.rows, tiling.columns // slices), slices
+        return region.matrix(), slices
+
+    def add_sums(self, a: Region) -> None:
+        """The sums that zero points multiply, as terms."""
+        problem, steps = self.problem, self.steps
+        if "b_zero" in self.terms:
+            sums = steps.sum_rows(a, steps.reserve(sums_region(SCRATCH, a)))
+            self.terms["row_sum"] = sums._replace(width=problem.n)
+        if "a_zero" in self.terms:
+            sums = self.layout.column_sums()
+            if not problem.packed:
+                sums = steps.sum_rows(self.plain_b(), steps.reserve(sums), lift_of(problem.b.dtype))
+            self.terms["column_sum"] = sums.transposed()._replace(height=problem.m)
+
+    def finishing(self, out: Matrix) -> Target:
+        problem = self.problem
+        scalars: dict[str, Integer | Real] = {
+            name: Integer(value) if name == "out_zero" else Real(value)
+            for name, value in problem.scalars._asdict().items()
+        }
+        scalars["depth"] = extent(problem.k)
+        formula = Formula(problem.epilogue, tuple(self.terms), tuple(scalars))
+        return Target(out, formula, tuple(term.matrix() for term in self.terms.values()), tuple(scalars.values()))
