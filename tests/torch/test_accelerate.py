@@ -217,6 +217,12 @@ def test_compile_takes_the_whole_graph(mode):
             assert_close(compiled(x), eager(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_tracing_is_refused_rather_than_recording_a_constant():
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(accelerate(mlp()), torch.randn(3, 64))
+
+
 def test_it_follows_torch_s_thread_count(monkeypatch):
     counts = []
 

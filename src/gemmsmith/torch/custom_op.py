@@ -1,4 +1,4 @@
-"""An accelerated layer as one opaque operator, for torch.compile, tracing and autograd."""
+"""An accelerated layer as one opaque operator, for torch.compile and autograd."""
 
 from collections.abc import Callable
 from itertools import count

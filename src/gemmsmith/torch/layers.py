@@ -99,6 +99,8 @@ class Accelerated(nn.Module):
         if self.training and torch.is_grad_enabled():
             raise RuntimeError("an accelerated model cannot be trained; call model.eval()")
         if is_recording():
+            if not torch.compiler.is_compiling():
+                raise RuntimeError("torch.jit.trace cannot record an accelerated model; use torch.compile")
             shape, channels_last = self._result_layout(input)
             result: torch.Tensor = custom_op.run_layer(
                 input, self._handle, shape, self._result_dtype, channels_last

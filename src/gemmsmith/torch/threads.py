@@ -5,19 +5,23 @@ from typing import cast
 import torch
 
 import gemmsmith as gs
-from gemmsmith.core.dtypes import BFLOAT16
 from gemmsmith.cpu import on_openmp_threads
 
 
 def run_on_torch_threads(layer: gs.Gemm | gs.Conv2d, x: torch.Tensor) -> torch.Tensor:
-    if not x.is_cpu or layer._weights._backend.device != "cpu":
+    """`x` is not recorded by autograd here. For a convolution it is contiguous."""
+    if not x.is_cpu:
         return cast(torch.Tensor, layer(x))
-    threads = torch.get_num_threads()
-    if x.dtype is torch.bfloat16 or layer._options.out_dtype is BFLOAT16:
-        return cast(torch.Tensor, layer._run(x, backend=on_openmp_threads(threads)))
-    values = x.numpy(force=True)
-    key = (values.shape, values.strides, values.dtype, "openmp", threads)
+    dtype, threads = x.dtype, torch.get_num_threads()
+    # NumPy carries the bits of bfloat16 as integers.
+    values = (x.view(torch.uint16) if dtype is torch.bfloat16 else x).numpy()
+    key = (values.shape, values.strides, dtype, threads)
     shortcut = layer._shortcuts.get(key)
     if shortcut is None:
-        return torch.from_numpy(layer._run(values, backend=on_openmp_threads(threads), key=key))
-    return torch.from_numpy(shortcut(values))
+        if layer.weights.device != "cpu":
+            raise ValueError(f"x is on the CPU but the layer is on {layer.weights.device}; move x there")
+        return cast(torch.Tensor, layer._run(x, backend=on_openmp_threads(threads), key=key))
+    result = shortcut(values)
+    if result.dtype.kind == "f":
+        return torch.from_numpy(result)
+    return torch.from_numpy(result.view("uint16")).view(torch.bfloat16)
