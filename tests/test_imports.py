@@ -16,7 +16,10 @@ LIBRARY = {"", "operators", "core", *BACK_ENDS}
 MAY_IMPORT = {
     "reference": set(),
     "core": set(),
-    **{name: {"core"} for name in BACK_ENDS},
+    "cpu": {"core"},
+    # A tuner checks each candidate's answer.
+    "opencl": {"core", "reference"},
+    "cuda": {"core", "reference"},
     "operators": {"core", *BACK_ENDS},
     "": LIBRARY,
     "torch": LIBRARY,

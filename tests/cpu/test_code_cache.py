@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from gemmsmith.cpu import code_cache
+import gemmsmith as gs
+from gemmsmith.core import code_cache
 from tests.support import output_of, run_python, start_python
 
 PRODUCT = """
@@ -14,6 +15,10 @@ a = np.arange(35, dtype=np.float32).reshape(5, 7)
 assert (gs.Gemm(a.T, activation="abs")(a) == a @ a.T).all()
 """
 CODE = bytes(range(200))
+
+
+def entry_for(description, version=b"1"):
+    return code_cache.Entry("cpu", version, description)
 
 
 def files(folder):
@@ -91,7 +96,7 @@ def test_a_full_disk(folder):
     ids=["empty", "short", "long", "altered", "a folder", "folder removed"],
 )
 def test_a_damaged_entry_is_a_miss(damage, folder):
-    entry = code_cache.Entry("unit")
+    entry = entry_for("unit")
     entry.write(CODE)
     assert entry.read() == CODE
     damage(*files(folder))
@@ -101,33 +106,40 @@ def test_a_damaged_entry_is_a_miss(damage, folder):
 
 def test_a_folder_that_cannot_be_made_or_written(folder):
     folder.write_text("a file, where the folder should be")
-    code_cache.Entry("unit").write(CODE)
-    assert code_cache.Entry("unit").read() is None
+    entry_for("unit").write(CODE)
+    assert entry_for("unit").read() is None
     folder.unlink()
-    code_cache.Entry("unit").write(CODE)
+    entry_for("unit").write(CODE)
     (folder / "cpu").chmod(0o500)
-    code_cache.Entry("another").write(CODE)
-    assert code_cache.Entry("unit").read() == CODE
+    entry_for("another").write(CODE)
+    assert entry_for("unit").read() == CODE
 
 
-def test_another_versions_entries_are_not_used(folder, monkeypatch):
-    code_cache.Entry("unit").write(CODE)
-    monkeypatch.setattr(code_cache, "_generator_version", lambda: b"another version")
-    assert code_cache.Entry("unit").read() is None
+def test_another_versions_entries_are_not_used(folder):
+    entry_for("unit").write(CODE)
+    assert entry_for("unit", version=b"2").read() is None
+
+
+def test_another_cpus_entries_are_not_used(folder):
+    run_python(PRODUCT)
+    native = files(folder)
+    run_python(PRODUCT, GEMMSMITH_MAX_ISA="generic")
+    has_its_own_kernels = not gs.kernels()[0].name.startswith("generic")
+    assert (files(folder).items() > native.items()) == has_its_own_kernels
 
 
 def test_code_from_a_folder_that_others_can_write_is_not_used(folder, monkeypatch):
-    code_cache.Entry("unit").write(CODE)
+    entry_for("unit").write(CODE)
     (folder / "cpu").chmod(0o777)
-    assert code_cache.Entry("unit").read() is None
+    assert entry_for("unit").read() is None
     (folder / "cpu").chmod(0o700)
-    assert code_cache.Entry("unit").read() == CODE
+    assert entry_for("unit").read() == CODE
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    assert code_cache.Entry("unit").read() is None
+    assert entry_for("unit").read() is None
 
 
 def test_the_size_is_bounded(folder, monkeypatch):
     monkeypatch.setattr(code_cache, "MOST_BYTES", 2000)
     for index in range(50):
-        code_cache.Entry(f"unit {index}").write(CODE)
+        entry_for(f"unit {index}").write(CODE)
     assert 0 < sum(path.stat().st_size for path in files(folder)) <= 2000

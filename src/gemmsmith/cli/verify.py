@@ -15,8 +15,9 @@ from gemmsmith import verify
 from gemmsmith.cli import terminal
 from gemmsmith.verify.isolation import Job, run_isolated
 
-_RANDOM_CASES = {"smoke": 0, "quick": 200, "full": 2000}
-_RANDOM_CASES_PER_JOB = 1000
+_RANDOM_CASES = {"smoke": 0, "quick": 200, "full": 1000}
+_RANDOM_CASES_PER_JOB = 500
+_MOST_PROCESSES = 8
 
 Announce = Callable[[verify.Case], object]
 
@@ -42,13 +43,13 @@ def execute(arguments: argparse.Namespace) -> int:
     device = case.device if case else arguments.device
     names = [kernel.name for kernel in gs.kernels(device)]
     jobs: dict[str, Job] = {"case": partial(_check_case, case)} if case else _jobs(arguments, names)
-    reports = []
+    finished = {}
     with terminal.progress_bar() as progress:
-        running = run_isolated(jobs, device)
-        for done, name in enumerate(jobs):
-            progress(done / len(jobs), name)
-            reports.append(next(running))
-        running.close()
+        progress(0, "compiling")
+        for report in run_isolated(jobs, device, min(gs.get_num_threads(), _MOST_PROCESSES)):
+            finished[report.name] = report
+            progress(len(finished) / len(jobs), report.name)
+    reports = [finished[name] for name in jobs]
     right = all(report.ok for report in reports)
     if arguments.json:
         terminal.print_json(

@@ -39,7 +39,7 @@ def matmul(
     if requantize is not None:
         whole_bias = bias is None or bias.dtype.kind in "iu"
         exact_sums = left.has_levels and right.has_levels and not right.blocked
-        product_scale = left.scale * right.scale
+        product_scale = left.scale * (1 if right.blocked else right.scale)
         if right.data.ndim == 1 and product_scale.ndim:
             product_scale = product_scale[..., 0]  # the result has no column axis
         if exact_sums and whole_bias and left.scale.size == 1 and limits(activation) and alpha == beta == 1:

@@ -166,10 +166,9 @@ def _legal_geometry(case: Case) -> dict[str, Any]:
         changes = {"batch": None, "view": None, "m": max(case.m, 1), "k": max(case.k, 1), "n": max(case.n, 1)}
         changes |= {name: "tensor" for name in ("a_scale", "a_zero") if getattr(case, name)}
         changes |= {name: "column" for name in ("b_scale", "b_zero") if getattr(case, name) == "block"}
-        changes |= {"quantize_input": None, "bias": "row" if case.bias == "column" else case.bias}
     elif vector or (case.view and case.batch in ("b", "cross")):
         changes["view"] = None
-    if case.b_scale == "block" and case.batch not in (None, "a", "vector_a"):
+    if case.b_scale == "block" and case.batch == "vector_b":
         changes["batch"] = None
     return changes
 
@@ -193,15 +192,18 @@ def _legal_operands(case: Case) -> dict[str, Any]:
         "b_zero": b_zero,
         "block": case.block if b_scale == "block" else Case.block,
         "quantize_input": case.quantize_input if case.a in FLOATS and b_scale else None,
-        "fast_math": case.fast_math and case.a in FLOATS and case.b not in WIDE,
+        "fast_math": case.fast_math
+        and case.a not in WIDE
+        and case.b not in WIDE
+        and "float" in case.a + case.b,
     }
 
 
 def _legal_result(case: Case) -> dict[str, Any]:
     plain = {"rounding": None, "fixed_point": False, "bounds": False}
-    if case.a in WIDE or case.b in WIDE or (case.a in BYTES and case.b in FLOATS):
+    if case.sums_are_integers and (case.a in WIDE or case.b in WIDE):
         return plain | {"out": None}
-    if case.rounding is None or case.b_scale == "block":
+    if case.rounding is None:
         allowed = FLOATS + (("int32", "int64") if case.sums_are_integers else ())
         return plain | {"out": case.out if case.out in allowed else None}
     exact = (

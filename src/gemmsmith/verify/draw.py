@@ -118,7 +118,7 @@ class Values:
         if kind == "row":
             return (*shape[:-1], 1)
         if kind == "block":
-            return (-(-shape[0] // self._case.block), shape[1])
+            return (*shape[:-2], -(-shape[-2] // self._case.block), shape[-1])
         if kind == "column":
             batched = len(shape) > 2 and self._case.entry != "conv"
             return (*shape[:-2], 1, shape[-1]) if batched else shape[-1:]

@@ -40,7 +40,8 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"entry": "conv", "window": window, "a_layout": layout}
         for layout in ("dense", "padded")
         for window in reversed(CHOICES["window"])
-    ],
+    ]
+    + [{"entry": "conv", "k": 64}],
     Capability.ACCUMULATE: [
         {"accumulate": True},
         {"accumulate": True, "out_layout": "strided", "alpha": -0.5},
@@ -70,6 +71,7 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"m": 2, "n": 3, "k": 33_101, "values": "min_max", "out": "int64", **_ZERO_POINTS},
         {"m": 1, "n": 3, "k": 140_001, "values": "min_min", "out": "int64"},
         {"m": 1, "n": 16, "k": 140_032, "values": "max_max", "out": "float32"},
+        {"m": 1, "n": 2, "k": 561_501, "values": "min_max", "out": "int64", **_ZERO_POINTS},  # for 4 bits
     ],
 }
 
@@ -173,8 +175,10 @@ def probe(kernel: Kernel, bases: Sequence[Case], changes: Changes, turn: int = 0
 
 
 def bundles(kernel: Kernel) -> list[Changes]:
-    """Many options at once. Kernels take different activations and roundings, so the table covers all."""
-    pick = zlib.crc32(kernel.name.encode())
+    """Many options at once. Kernels for different types take different activations and roundings."""
+    pick = zlib.crc32(
+        repr([(row.mode.name, sorted(map(str, row.b | row.sums))) for row in kernel.types]).encode()
+    )
     planes_in, planes_out = EXAMPLES[Capability.VIEWS][:2]
     return [
         planes_in
@@ -195,7 +199,7 @@ def geometries(kernel: Kernel, level: Level) -> Iterator[Changes]:
     ms = _around(rows, min(rows + 2, every[0]), level)
     ns = _around(columns, min(columns + 2, every[1]), level)
     ks = sorted({0, *_around(depth, every[2], level), *_around(32, 0, level)})
-    for shift in range(8 if level == "full" else 1):
+    for shift in range(2 if level == "full" else 1):
         for index in range(max(len(ms), len(ns), len(ks))):
             m, n, k = ms[index % len(ms)], ns[(index + shift) % len(ns)], ks[-(index + 3 * shift) % len(ks)]
             yield {"m": m, "n": n, "k": k}

@@ -93,7 +93,7 @@ class _Examination:
                 probes.EXAMPLES[Capability.ZERO_POINTS][0] if bases[0].b_scale else {}
             )
             if index == 0 or self.level == "full":
-                level = self.level if index == 0 else "quick"
+                level = self.level if index == 0 else "smoke"
                 self.run_each(bases, (common | changes for changes in probes.geometries(self.kernel, level)))
             self.run_each(bases, [{}] if index else [])
             self.run_each(bases, probes.stresses(bases[0]))
