@@ -17,6 +17,7 @@ from ..core.quantized import Operand
 from ..core.rules import Mode
 from ..core.terms import TERM_NAMES
 from . import jit
+from .codegen.blocks import BlockProducts
 from .codegen.dot import Dots
 from .codegen.output import Output, Source
 from .codegen.pack_b import ExpandB, PackB
@@ -76,6 +77,7 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
         multiplier.a_order,
         problem.quantize_input,
         multiplier.a_in_blocks,
+        multiplier.sum_factor(chosen.weights) if isinstance(multiplier, BlockProducts) else 0,
         chosen.row_sums,
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
     )

@@ -8,12 +8,12 @@ from typing import ClassVar
 from ...core.dtypes import DType
 from ...core.epilogue import sign_shift
 from ...core.quantized import BLOCK_UNIT
-from ..ir import F32, I8, I32, U32, Type, Value, Variable, constant, intrinsic, shuffle, stack
+from ..ir import F32, I8, I32, Type, Value, Variable, constant, intrinsic, shuffle, stack
 from ..layout import Format
 from .multipliers import Multiplier, nibble_plane, outer_product, unit_type
 from .tile import Sums, Tile
 
-# A staged block: 32 int8 from −127 to 127, their float32 scale, and their negated sum as int32.
+# A staged block: 32 int8 from −127 to 127, their float32 scale, and their sum times `sum_factor` as int32.
 SCALE_AT, SUM_AT, BLOCK_BYTES = BLOCK_UNIT, BLOCK_UNIT + 4, BLOCK_UNIT + 8
 
 
@@ -41,6 +41,10 @@ class BlockProducts(Multiplier):
         if weights.layout.element.bits == 4:
             return nibble_plane(units, part)
         return units if self.operand_type(weights) is weights.layout.element else units ^ 0x80808080
+
+    def sum_factor(self, weights: Format) -> int:
+        """Where every zero point is the same, staging multiplies it in, once for all the columns."""
+        return -1 if weights.shifted else -sign_shift(weights.dtype, self.operand_type(weights))
 
     def partial_type(self) -> Type:
         """The element in which `multiply_add` sums one block."""
@@ -76,9 +80,23 @@ class BlockProducts(Multiplier):
         block_start = Variable(0)
 
         def multiply_block(k: Value) -> None:
-            zero = constant(U32 * self.lanes, 0).view(self.partial_type())
-            partial = [[Variable(zero) for _ in row] for row in places]
             blocks = [tile.a(row) + block_start.value for row in range(tile.rows)]
+
+            def correction(row: int, vector: int) -> Value:
+                if not (weights.shifted or shift):
+                    return constant(I32 * self.lanes, 0)
+                term = (blocks[row] + SUM_AT).load(I32).splat(self.lanes)
+                if parameters and weights.shifted:
+                    return self.zero_point_term(term, parameters.zeros(vector) + shift)
+                return term
+
+            # Sums of int32 can start from the zero points' correction, which saves adding it.
+            early = self.partial_type() is I32
+            zero = constant(I32 * self.lanes, 0).view(self.partial_type())
+            partial = [
+                [Variable(correction(row, vector) if early else zero) for vector in range(tile.vectors)]
+                for row in range(tile.rows)
+            ]
             for offset in range(0, BLOCK_UNIT, self.depth):
 
                 def b(vector: int, offset: int = offset) -> Value:
@@ -92,15 +110,9 @@ class BlockProducts(Multiplier):
 
                 outer_product(partial, a, b, self.multiply_add)
             for vector in range(tile.vectors):
-                zeros = parameters.zeros(vector) + shift if parameters and weights.shifted else None
                 for row, block in enumerate(blocks):
                     exact = self.block_sums(partial[row][vector].value)
-                    negated_sum = (block + SUM_AT).load(I32)
-                    if zeros is not None:
-                        exact = exact + self.zero_point_term(negated_sum.splat(self.lanes), zeros)
-                    elif shift:
-                        exact = exact + negated_sum.splat(self.lanes) * shift
-                    real = exact.to(F32)
+                    real = (exact if early else exact + correction(row, vector)).to(F32)
                     if parameters and weights.scaled:
                         real = real * parameters.scales(vector)
                     total = places[row][vector].load(vector_type, again=crowded)

@@ -79,6 +79,10 @@ class Multiplier:
         """The cost of `widen`, per vector."""
         return 0.0
 
+    def prepare(self, units: Value, weights: Format) -> Value:
+        """The work on a vector of stored units that all its parts share."""
+        return units
+
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
         """The operand for the `part`th multiplication that a vector of stored units feeds."""
         return units
@@ -128,14 +132,17 @@ class Multiplier:
         weights = tile.reading.weights
         group = weights.layout.group
         # A tall tile has no registers to spare for stored units, so it reads them again for each part.
-        again = group > self.depth and (tile.rows + 2) * tile.vectors + 2 > self.isa.registers
+        needed = (tile.rows + 1) * tile.vectors + min(tile.rows, tile.vectors) + 2
+        again = group > self.depth and needed > self.isa.registers
+        held: dict[tuple[int, int], Value] = {}
         for offset in range(0, count, self.depth):
 
             def b(vector: int, offset: int = offset) -> Value:
-                units = tile.load_b(vector, k + (offset - offset % group), unit_type(weights.layout), again)
-                return self.operand(
-                    units, weights, offset % group // self.depth, tile.parameters, vector, scaled
-                )
+                place, part = (vector, offset - offset % group), offset % group // self.depth
+                if again or place not in held:
+                    units = tile.load_b(vector, k + place[1], unit_type(weights.layout), again)
+                    held[place] = self.prepare(units, weights)
+                return self.operand(held[place], weights, part, tile.parameters, vector, scaled)
 
             def a(row: int, offset: int = offset) -> Value:
                 return self.broadcast(tile.a(row) + k * self.a.itemsize + offset * self.a.itemsize)
@@ -198,12 +205,23 @@ class MultiplyAdd(Multiplier):
         return address.load(type_of(self.a)).splat(self.lanes)
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
-        return intrinsic("fmuladd", a, b, total) if self.sums.is_float else total + a * b
+        return intrinsic("fmuladd", a, b, total) if self.sums.is_float else self.isa.pin(total + a * b)
 
     def widening_cycles(self, weights: Format) -> float:
         element = weights.layout.element
         steps = 0 if element is self.b else 1 if element.is_float else 3
-        return (steps + weights.scaled + weights.shifted) * self.cycles
+        return (steps + weights.scaled + weights.shifted) * self.cycles * self.isa.simple_cost
+
+    def prepare(self, units: Value, weights: Format) -> Value:
+        element = weights.layout.element
+        if (
+            element.bits > 8
+            or weights.dtype.kind == element.kind
+            or (element.bits == 4 and self.isa.looks_up_nibbles)
+        ):
+            return units
+        # Unless pinned, the flip back to the weights' own sign is repeated in every part.
+        return self.isa.pin(units ^ (0x80808080 if element.bits == 8 else 0x88888888))
 
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
         layout = weights.layout
@@ -214,11 +232,11 @@ class MultiplyAdd(Multiplier):
             return half.view(F32)
         bits, signed = layout.element.bits, weights.dtype.kind == "signed"
         position = part * 8 if bits == 8 else part % 4 * 8 + part // 4 * 4
-        quick = self.isa.nibbles_as_floats(units, position, signed) if bits == 4 else None
-        if quick is not None:
-            return quick if zeros is None else quick - zeros.to(F32)
-        if weights.dtype.kind != layout.element.kind:
-            units = units ^ (0x80808080 if bits == 8 else 0x88888888)
+        if bits == 4 and self.isa.looks_up_nibbles:
+            values = self.isa.look_up_nibbles(
+                units >> position, [stored - 8 * signed for stored in range(16)]
+            )
+            return values if zeros is None else values - zeros.to(F32)
         top = units << (32 - bits - position)
         field: Value = ((top if signed else top.view(U32)) >> (32 - bits)).view(I32)
         return (field if zeros is None else field - zeros).to(F32)
@@ -274,8 +292,7 @@ class PairProducts(Multiplier):
             products = a.view(I16).to(I32) * b.view(I16).to(I32)
             even, odd = (shuffle(products, None, range(side, 2 * self.lanes, 2)) for side in (0, 1))
             pairs = even + odd
-        result: Value = total + pairs
-        return result
+        return self.isa.pin(total + pairs)
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,7 @@ class ExpandB:
                     for offset in range(0, step, multiplier.depth):
                         stored = source + (k + (offset - offset % layout.group)) * layout.bytes_per_k
                         part = offset % layout.group // multiplier.depth
-                        units = stored.load(unit_type(layout))
+                        units = multiplier.prepare(stored.load(unit_type(layout)), weights)
                         widened.append(
                             multiplier.operand(units, weights, part, parameters, 0, weights.scaled)
                         )

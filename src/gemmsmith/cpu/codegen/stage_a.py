@@ -57,6 +57,7 @@ class StageA:
     order: tuple[int, ...] = (0,)
     quantize: str | None = None
     in_blocks: bool = False  # see `blocks`
+    sum_factor: int = 0
     row_sums: bool = False
     subtract_zero: bool = False  # the target is float, and the source has zero points
     exports: ClassVar[tuple[str, ...]] = ("stage_a",)
@@ -150,7 +151,7 @@ class StageA:
             block = target + start // BLOCK_UNIT * BLOCK_BYTES
             block.store(steps.to(I8))
             (block + SCALE_AT).store(scale)
-            (block + SUM_AT).store(0 - reduce_lanes(steps))
+            (block + SUM_AT).store(reduce_lanes(steps) * self.sum_factor)
 
     @contextmanager
     def _pieces(

@@ -119,8 +119,8 @@ class Tile:
             skipped.set(0)
 
     def _run(self, depth: Value, step: int, unroll: int, body: Callable[[Value], None]) -> None:
-        whole = round_down(depth, step * unroll) if unroll > 1 else depth
-        with loop(0, whole, step * unroll) as k:
+        whole = round_down(depth, step * unroll) if unroll > 1 else round_down(depth + (step - 1), step)
+        with loop(0, whole, step * unroll, lands=True) as k:
             self._prefetch(k, step * unroll)
             for index in range(unroll):
                 body(k + index * step)
@@ -143,3 +143,5 @@ class Tile:
             for vector in range(self.vectors):
                 for line in lines:
                     (self.b(vector, k) + self._distance + line).prefetch(1)
+                if self.parameters and self.reading.weights.scaled:
+                    (self.parameters.address(vector) + (self._distance >> 2)).prefetch(1)

@@ -30,13 +30,16 @@ class Variable:
 
 
 @contextmanager
-def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-    """`for index in range(start, stop, step)`, with the test at the bottom; `step` is positive."""
+def loop(start: Operand, stop: Operand, step: Operand = 1, *, lands: bool = False) -> Iterator[Value]:
+    """`for index in range(start, stop, step)`, with the test at the bottom; `step` is positive.
+
+    `lands` promises that the index meets `stop` exactly, which lets LLVM count with a pointer instead.
+    """
     index = Variable(start)
     with when(index.value < stop), forever() as leave_if:
         yield index.value
         index.add(step)
-        leave_if(index.value >= stop)
+        leave_if(index.value == stop if lands else index.value >= stop)
 
 
 @contextmanager

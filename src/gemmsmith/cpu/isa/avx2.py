@@ -20,6 +20,7 @@ AVX2 = X86(
     registers=16,
     masked_bits=(32, 64),
     converts_half=True,
+    simple_cost=0.5,
     attributes='"tune-cpu"="skylake"',
 )
 AVX_VNNI = replace(AVX2, name="avxvnni", features=(*AVX2.features, "avxvnni"))

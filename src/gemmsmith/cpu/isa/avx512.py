@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
@@ -18,10 +18,9 @@ from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd
 
 @dataclass(frozen=True)
 class Avx512(X86):
-    def nibbles_as_floats(self, words: Value, position: int, signed: bool) -> Value:
-        # vpermps looks only at an index's low four bits, so it masks and converts at once.
-        table = constant(F32 * 16, [float(stored - 8 * signed) for stored in range(16)])
-        return call("llvm.x86.avx512.permvar.sf.512", table.type, table, words >> position)
+    def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
+        # vpermps ignores all but an index's low four bits, so it masks and converts at once.
+        return call("llvm.x86.avx512.permvar.sf.512", F32 * 16, constant(F32 * 16, table), words)
 
 
 AVX512 = Avx512(
@@ -32,6 +31,7 @@ AVX512 = Avx512(
     registers=32,
     masked_bits=(8, 16, 32, 64),
     converts_half=True,
+    looks_up_nibbles=True,
     attributes='"tune-cpu"="icelake-server" "min-legal-vector-width"="512" "prefer-vector-width"="512"',
 )
 AVX512_VNNI = replace(AVX512, name="avx512vnni", features=(*AVX512.features, "avx512vnni"))

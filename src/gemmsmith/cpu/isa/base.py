@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...core.dtypes import DType
@@ -18,13 +19,19 @@ class Isa:
     masked_bits: tuple[int, ...] = ()  # sizes of element that have masked loads and stores
     converts_half: bool = False  # between float16 and float32, in hardware
     attributes: str = ""  # LLVM's, for every function
+    looks_up_nibbles: bool = False
+    simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
-    def nibbles_as_floats(self, words: Value, position: int, signed: bool) -> Value | None:
-        """A quicker way, if there is one, to read the stored nibble at bit `position` of each word."""
-        return None
+    def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
+        """If `looks_up_nibbles`: the float32 that the low four bits of each word select."""
+        raise NotImplementedError
+
+    def pin(self, value: Value) -> Value:
+        """Hold a running sum in its register. LLVM would reassociate integer additions, and then spill."""
+        return value
 
     def enter_default_float_mode(self) -> Value | None:
         """Round to nearest, keep subnormals and mask traps; gives what `restore_float_mode` needs."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...core.dtypes import UINT8, DType
 from ..codegen.blocks import BlockProducts
-from ..ir import I8, I16, I32, U8, VOID, Type, Value, call, constant, intrinsic, select, stack, when
+from ..ir import I8, I16, I32, U8, VOID, Type, Value, assembly, call, constant, intrinsic, select, stack, when
 from ..layout import Format
 from .base import Isa
 
@@ -16,6 +16,9 @@ _MXCSR_FLAGS = 0x3F
 
 @dataclass(frozen=True)
 class X86(Isa):
+    def pin(self, value: Value) -> Value:
+        return assembly("", "=v,0", value.type, value)
+
     def enter_default_float_mode(self) -> Value:
         saved = _read_mxcsr()
         with when(saved & ~_MXCSR_FLAGS != _DEFAULT_MXCSR):
@@ -75,8 +78,7 @@ class NibbleBlocks(_X86Blocks):
         return I16
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
-        result: Value = total + _multiply_bytes(b, a)
-        return result
+        return self.isa.pin(total + _multiply_bytes(b, a))
 
     def block_sums(self, partial: Value) -> Value:
         return _multiply_pairs(partial, constant(partial.type, 1))
@@ -93,8 +95,7 @@ class ByteBlocks(_X86Blocks):
         else:
             signed = select(b < 0, 0 - a, a)
         pairs = _multiply_bytes(intrinsic("smax", b, 0 - b), signed)
-        result: Value = total + _multiply_pairs(pairs, constant(pairs.type, 1))
-        return result
+        return self.isa.pin(total + _multiply_pairs(pairs, constant(pairs.type, 1)))
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,4 @@ class VnniBlocks(_X86Blocks):
         return weights.layout.element if weights.layout.element.bits == 4 else UINT8
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
-        return call(self.instruction, total.type, total, b.view(U8), a.view(I8))
+        return self.isa.pin(call(self.instruction, total.type, total, b.view(U8), a.view(I8)))
