@@ -43,11 +43,30 @@ class Array(NamedTuple):
 
     def numpy(self) -> NDArray[Any]:
         """The values as an ndarray of their true type; for a device array this copies and waits."""
+        if self.kind == "pyopencl":
+            return _from_opencl(self.handle)
         if not self.on_host:
             return as_array(self.handle.cpu() if self.kind == "torch" else self.handle.get(), "array").numpy()
         values: NDArray[Any] = self.handle
         dtype = self.spec.dtype
         return values if dtype.carrier == dtype.numpy or self.spec.swapped else values.view(dtype.numpy)
+
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """The range of bytes that a non-empty array's elements lie in, measured from its first element."""
+    ends = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + itemsize
+
+
+def _from_opencl(array: Any) -> NDArray[Any]:
+    """pyopencl downloads only contiguous arrays, so this takes every byte that a view reaches."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    low, high = reach(array.shape, array.strides, array.dtype.itemsize)
+    queue = array.queue or sys.modules["pyopencl"].CommandQueue(array.context)
+    place = {"data": array.base_data, "offset": array.offset + low, "events": list(array.events)}
+    span = type(array)(queue, (high - low,), np.uint8, **place).get()
+    return np.ndarray(array.shape, array.dtype, span, -low, array.strides)
 
 
 _known_dtypes: dict[Any, tuple[DType, bool]] = {}
