@@ -43,7 +43,7 @@ class CudaBackend:
         return 0
 
     def pack(self, b: Operand, purpose: Purpose) -> Storage:
-        return pack(self.memory, b)
+        return pack(self.memory, b, purpose.fast_math)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CudaPlan:
         assert isinstance(kernel, CudaKernel)

@@ -73,6 +73,7 @@ class Work(NamedTuple):
     column_tiles: Integer
     parts: Integer | int = 1
     steps: Integer | None = None
+    all_steps: Integer | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,8 @@ class Weights(NamedTuple):
     """Quantised N×K weights. In `levels`, `scales` and `zeros` alike, a row is a column of `b`."""
 
     levels: Matrix
-    nibbles: bool  # `levels` has four words for each 32 values, which are stored plus `lift`
-    lift: int
+    per_word: int  # values in each element of `levels`: 1 byte, 4 bytes, or 8 nibbles in panels
+    signed: bool  # signed nibbles are stored plus 8
     scales: Matrix | None
     zeros: Matrix | None
     groups_per_block: int
@@ -113,10 +114,11 @@ class Tiling(NamedTuple):
     stages: int = 3
     resident: int = 0  # programs that stay on each processor and loop over tiles; 0 starts one per tile
     precision: str = "ieee"  # of float32 products
-    grouped: bool = False  # block scales multiply each block's sums, not its weights
+    per_group: bool = False  # block scales multiply the sums of each step, not its weights
     early: int = 1
     band: int = 8
     slice_bytes: int = 32768
+    ahead: int = 0
 
 
 class Launch(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.arrays import Array, Spec, host_array
-from ..core.dtypes import BYTES, FLOATS, NIBBLES, UINT8
+from ..core.dtypes import BYTES, FLOAT32, FLOATS, NIBBLES, UINT8
 from ..core.errors import UnsupportedError
 from ..core.quantized import Operand
 from .libraries import address_of
@@ -11,24 +11,25 @@ from .memory import Memory
 from .plan import require_aligned
 from .regions import VECTOR_BYTES
 from .steps import Steps, lift_of
-from .weights import Layout, Storage
+from .weights import K_CONTIGUOUS, N_CONTIGUOUS, Layout, Storage
 
 
-def pack(memory: Memory, b: Operand) -> Storage:
+def pack(memory: Memory, b: Operand, fast_math: bool) -> Storage:
     dtype = b.spec.dtype
     if dtype not in FLOATS | BYTES | NIBBLES:
         raise UnsupportedError(f"b is {dtype}, which no CUDA kernel takes; pass b as float32, or use device='cpu'")
     plain = _resident(memory, b.array)
     address = address_of(plain)
     require_aligned("b", address, dtype)
-    layout, source = Layout.of(b._replace(array=plain))
+    order = N_CONTIGUOUS if dtype is FLOAT32 and not fast_math else K_CONTIGUOUS
+    layout, source = Layout.of(b._replace(array=plain), order)
     source = source._replace(aligned=address % VECTOR_BYTES == 0)
 
     steps, sizes, lift = Steps(memory.gpu.card), {"b": layout.data_bytes}, lift_of(dtype)
     if lift is None:
         steps.copy(source, layout.rows())
     else:
-        steps.pack_nibbles(source, lift, layout.words().matrix())
+        steps.pack_nibbles(source, lift, layout.words())
     if not dtype.is_float and not layout.block:
         sums = steps.sum_rows(source, layout.column_sums(), lift)
         sizes[sums.buffer] = sums.nbytes

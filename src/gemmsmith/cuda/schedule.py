@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, NIBBLES, DType
+from ..core.dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, DType
 from ..core.problem import Placed, Problem
 from ..core.quantized import BLOCK_UNIT
 from ..core.rules import Mode
@@ -28,9 +28,9 @@ def fewest_parts(problem: Problem) -> int:
 
 def cut(problem: Problem, kernel: CudaKernel, parts: int) -> tuple[int, int]:
     """At most `parts` parts of K, unless exact sums need more, and the number of steps in each."""
-    total = ceil_div(problem.k, kernel.tiling.depth)
+    total = max(ceil_div(problem.k, kernel.tiling.depth), 1)
     steps = ceil_div(total, max(parts, fewest_parts(problem)))
-    return ceil_div(total, steps) if steps else 1, steps
+    return ceil_div(total, steps), steps
 
 
 def operand_type(problem: Problem, kernel: CudaKernel) -> DType:
@@ -53,7 +53,7 @@ class _Scheduler:
         self.problem, self.kernel, self.card, self.misaligned = problem, kernel, card, misaligned
         self.steps = Steps(card)
         self.operand = operand_type(problem, kernel)
-        self.layout = Layout(problem.b.dtype, problem.batches, problem.n, problem.k, problem.block)
+        self.layout = Layout(problem.b.dtype, problem.batches, problem.n, problem.k, problem.block, str(problem.layout))
         self.terms = {name: self.region(name, term, problem.n) for name, term in problem.terms.items()}
         self.out = self.region("out", problem.out, problem.n)
         if problem.epilogue.accumulate:
@@ -68,15 +68,11 @@ class _Scheduler:
         a, a_scales = self.input()
         operands: tuple[object, ...]
         if self.kernel.method is Method.DECODING:
-            b = self.plain_b()
-            operands = (self.readable(a, tiling.rows, problem.n, tiling.columns), a_scales, self.weights())
+            operands = (self.readable(a), a_scales, self.weights())
             kernel, signs = "decoding.multiply_decoded", (INT8, a.dtype)
         else:
             b = self.layout.rows() if problem.packed else self.plain_b()
-            operands = (
-                self.readable(a, tiling.rows, problem.n, tiling.columns),
-                self.readable(b, tiling.columns, problem.m, tiling.rows),
-            )
+            operands = self.readable(a), self.readable(b, is_b=True)
             kernel, signs = "tiles.multiply_tiles", (a.dtype, b.dtype)
         if problem.mode is Mode.EXACT:
             self.add_sums(a)
@@ -87,9 +83,12 @@ class _Scheduler:
             planes = Region.pitched(SCRATCH, problem.sums, problem.batches * parts, problem.m, problem.n)
             planes = self.steps.reserve(planes)
         work = grid(planes._replace(width=problem.n), tiling.rows, tiling.columns)
-        work = work._replace(parts=extent(parts) if parts > 1 else 1, steps=extent(steps))
-        if problem.k >= 1 << 30:
-            work = work._replace(steps=Integer(steps, wide=True))
+        wide = extent(problem.k).wide
+        work = work._replace(
+            parts=extent(parts) if parts > 1 else 1,
+            steps=Integer(steps, wide),
+            all_steps=Integer(ceil_div(problem.k, tiling.depth), wide),
+        )
         out, slices = self.writable(planes)
         target = (Target(out) if parts > 1 else self.finishing(out))._replace(slices=slices)
         self.steps.add(
@@ -128,13 +127,14 @@ class _Scheduler:
     def weights(self) -> Weights:
         problem, layout = self.problem, self.layout
         lift = lift_of(problem.b.dtype)
+        per_word = 8
         if lift is None:
-            levels = layout.rows() if problem.packed else self.plain_b()
+            levels, per_word = self.bytes_of_b()
         elif problem.packed:
             levels = layout.words()
         else:
             levels = self.steps.reserve(layout.words(), layout.data_bytes)
-            self.steps.pack_nibbles(self.plain_b(), lift, levels.matrix())
+            self.steps.pack_nibbles(self.plain_b(), lift, levels)
         zeros = None
         if problem.block and problem.b_shifted:
             zeros = layout.block_zeros()
@@ -143,30 +143,43 @@ class _Scheduler:
             zeros = zeros._replace(access=zeros.access._replace(step=0))
         return Weights(
             levels.matrix(),
-            lift is not None,
-            lift or 0,
+            per_word,
+            signed=problem.b.dtype.kind == "signed",
             scales=layout.block_scales().matrix() if problem.block else None,
             zeros=zeros and zeros.matrix(),
             groups_per_block=(problem.block or BLOCK_UNIT) // BLOCK_UNIT,
         )
 
-    def readable(self, region: Region, tile_rows: int, other_size: int, other_tile: int) -> Matrix:
-        """An operand for the product, copied first if the kernel cannot read it, or not quickly."""
-        # Tensor cores transpose 16-bit operands only.
-        turns = self.operand in (FLOAT16, BFLOAT16) or self.kernel.tiling.precision == "ieee" and self.operand is FLOAT32
-        ways = [region, *([region.transposed()] if turns and len(region.access.rows.axes) <= 1 else [])]
-        if self.kernel.method is Method.PERSISTENT:
-            if not any(way.fits_a_descriptor for way in ways):
-                region = self.copied(region)
-            return region.boxed(tile_rows, self.kernel.tiling.depth)
-        often = other_size >= _READS_WORTH_A_COPY * other_tile
-        large = region.height * region.width >= _ELEMENTS_WORTH_A_COPY
-        if often and large and not any(way.has_whole_vectors for way in ways):
-            region = self.copied(region)
-        return region.matrix()
+    def bytes_of_b(self) -> tuple[Region, int]:
+        """8-bit weights, as words where they are to become 16-bit floats, and how many each element holds."""
+        region = self.layout.rows() if self.problem.packed else self.plain_b()
+        if self.operand.bits != 16:
+            return region, 1
+        if not region.has_whole_vectors:
+            region = self.steps.copy(region, self.steps.pitched(region.dtype, region))
+        access = region.access._replace(step=INT32.itemsize)
+        return region._replace(dtype=INT32, access=access, width=region.width // INT32.itemsize), INT32.itemsize
 
-    def copied(self, region: Region) -> Region:
-        return self.steps.copy(region, self.steps.pitched(region.dtype, region))
+    def readable(self, region: Region, is_b: bool = False) -> Matrix:
+        """An operand for the product, copied first if the kernel cannot read it, or not quickly."""
+        problem, tiling = self.problem, self.kernel.tiling
+        # Plain multiply-adds want b with N contiguous. Tensor cores want K, but can transpose 16-bit values.
+        turned = is_b and self.operand is FLOAT32 and tiling.precision == "ieee"
+        ways = [region.transposed() if turned else region]
+        if self.operand.bits == 16 and len(region.access.rows.axes) <= 1:
+            ways.append(region.transposed())
+        if self.kernel.method is Method.PERSISTENT:
+            usable = any(way.fits_a_descriptor for way in ways)
+        else:
+            reads = problem.m / tiling.rows if is_b else problem.n / tiling.columns
+            small = reads < _READS_WORTH_A_COPY or region.height * region.width < _ELEMENTS_WORTH_A_COPY
+            usable = small or any(way.has_whole_vectors for way in ways)
+        if not usable:
+            region = self.steps.copy(ways[0], self.steps.pitched(region.dtype, ways[0]))
+            region = region.transposed() if turned else region
+        if self.kernel.method is Method.PERSISTENT:
+            return region.boxed(tiling.columns if is_b else tiling.rows, tiling.depth)
+        return region.matrix()
 
     def writable(self, region: Region) -> tuple[Matrix, int]:
         """The argument for a product's result, and the number of slices in which each tile is written."""

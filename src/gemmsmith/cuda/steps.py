@@ -8,7 +8,7 @@ from ..core.dtypes import FLOAT32, INT32, INT64, NIBBLES, UINT4, UINT8, DType
 from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
 from .cards import HOPPER, Card
-from .launch import Launch, Matrix, Work
+from .launch import Launch, Work
 from .regions import Region, ceil_div, extent, round_up
 
 SCRATCH = "scratch"
@@ -56,7 +56,7 @@ class Steps:
             self.launches.append(Launch(kernel, (*arguments, self._overlapped), programs, **settings))
 
     def copy(self, source: Region, copy: Region, zeros: Region | None = None) -> Region:
-        tile = _tile_for(source, _ALONG_ROWS)
+        tile = _tile_for(copy, _tile_for(source, _ALONG_ROWS))
         self._pass("copy_tiles", (source.matrix(), zeros and zeros.matrix(), copy.matrix()), grid(copy, *tile), tile)
         return copy
 
@@ -65,8 +65,9 @@ class Steps:
         self._pass("sum_rows", (source.matrix(), lift, sums.matrix()), grid(sums, tile[0], None), tile)
         return sums
 
-    def pack_nibbles(self, source: Region, lift: int, words: Matrix) -> None:
-        self._pass("pack_nibbles", (source.matrix(), lift, words), grid(source, *_ACROSS_ROWS), _ACROSS_ROWS)
+    def pack_nibbles(self, source: Region, lift: int, words: Region) -> None:
+        work = grid(words._replace(width=words.width * BLOCK_UNIT), *_ACROSS_ROWS)
+        self._pass("pack_nibbles", (source.matrix(), lift, words.matrix()), work, _ACROSS_ROWS)
 
     def quantize(self, source: Region, dtype: DType, per: str) -> tuple[Region, Region]:
         """The int8 levels of a float operand, held as `dtype`, and their scales for each "row" or "block"."""

@@ -93,10 +93,9 @@ TABLE = (
     row(Method.MASKED, "s8", Tiling(64, 64, 128)),
     row(Method.MASKED, "f32", Tiling(64, 64, 16)),
     row(Method.DECODING, "s8w4", Tiling(16, 64, 128)),
-    row(Method.DECODING, "f16w", Tiling(16, 64, 128)),
-    row(Method.DECODING, "f16w", Tiling(8, 32, 256, grouped=True)),
+    row(Method.DECODING, "f16w", Tiling(16, 64, 128, ahead=16)),
     row(Method.DECODING, "f32w", Tiling(16, 64, 32)),
-    row(Method.DECODING, "s8b", Tiling(16, 32, 128, grouped=True)),
+    row(Method.DECODING, "s8b", Tiling(16, 64, 32, 4, 6, per_group=True)),
 )
 
 

@@ -1,7 +1,8 @@
 """The layout of packed weights.
 
 Each column of `b` becomes a row that starts on a cache line and is padded with zeros, so that K is contiguous,
-as tensor cores need it for 8 and 32 bits. 4-bit values and block parameters are kept in panels of 16 columns,
+as tensor cores need it. True float32 runs on plain multiply-adds, which are twice as fast with N contiguous.
+4-bit values and block parameters are kept in panels of 16 columns,
 in which a step along K is one contiguous read.
 """
 
@@ -22,7 +23,9 @@ from .regions import Region, ceil_div, round_up
 from .steps import lift_of, sums_region
 
 PANEL = 16
+_PADDED_N, _PADDED_K = 128, 256  # panels cover whole tiles of any decoding kernel
 _WORDS_PER_GROUP = 4
+K_CONTIGUOUS, N_CONTIGUOUS = "K contiguous", "N contiguous"
 _BYTES_OF = {"signed": INT8, "unsigned": UINT8}
 
 
@@ -37,45 +40,50 @@ class Layout(NamedTuple):
     n: int
     k: int
     block: int | None
+    order: str = K_CONTIGUOUS
 
     @staticmethod
-    def of(b: Operand) -> tuple[Layout, Region]:
+    def of(b: Operand, order: str = K_CONTIGUOUS) -> tuple[Layout, Region]:
         """The layout for `b`, and where `b` itself lies in the buffer "plain"."""
         shape = b.spec.shape
         frame = Frame((shape[-min(len(shape), 2)],), shape)
         sizes = frame.batches, frame.n, frame.k
-        layout = Layout(b.spec.dtype, *sizes, b.scaling.block if b.scaling else None)
+        layout = Layout(b.spec.dtype, *sizes, b.scaling.block if b.scaling else None, order)
         return layout, columns_as_rows("plain", b.spec.dtype, frame.of_b(b.spec), *sizes)
 
     def rows(self) -> Region:
         """The data, unless it has 4 bits."""
+        if self.order == N_CONTIGUOUS:
+            return Region.pitched("b", self.dtype, self.batches, self.k, self.n).transposed()
         return Region.pitched("b", self.dtype, self.batches, self.n, self.k)
 
     def words(self) -> Region:
         """4-bit data: an element here is the first of the four words that hold 32 values."""
-        return self._panels("b", INT32, ceil_div(self.k, BLOCK_UNIT), _WORDS_PER_GROUP)
+        return self._panels("b", INT32, BLOCK_UNIT, _WORDS_PER_GROUP)
 
     @property
     def data_bytes(self) -> int:
         if self.dtype in NIBBLES:
-            return self.batches * round_up(self.n, PANEL) * round_up(self.k, BLOCK_UNIT) // 2
+            return self.batches * round_up(self.n, _PADDED_N) * round_up(self.k, _PADDED_K) // 2
         return self.rows().nbytes
 
     def column_sums(self) -> Region:
         return sums_region("column_sum", Region("b", self.dtype, Access(), self.batches, self.n, self.k))
 
     def block_scales(self) -> Region:
-        return self._panels("block_scale", FLOAT32, self.blocks)
+        return self._panels("block_scale", FLOAT32, self.block or BLOCK_UNIT)
 
     def block_zeros(self) -> Region:
-        return self._panels("block_zero", _BYTES_OF[self.dtype.kind], self.blocks)
+        return self._panels("block_zero", _BYTES_OF[self.dtype.kind], self.block or BLOCK_UNIT)
 
     @property
     def blocks(self) -> int:
         return ceil_div(self.k, self.block or BLOCK_UNIT)
 
-    def _panels(self, buffer: str, dtype: DType, width: int, run: int = 1) -> Region:
-        size, panels = run * dtype.itemsize, ceil_div(self.n, PANEL)
+    def _panels(self, buffer: str, dtype: DType, span: int, run: int = 1) -> Region:
+        """`run` elements for each column and each `span` values along K."""
+        size, panels = run * dtype.itemsize, round_up(self.n, _PADDED_N) // PANEL
+        width = ceil_div(round_up(self.k, _PADDED_K), span)
         panel_bytes = width * PANEL * size
         batch = Walk.over([(self.batches, panels * panel_bytes)])
         access = Access(batch, Walk(((panels, panel_bytes), (PANEL, size))), PANEL * size)
@@ -88,9 +96,9 @@ class Layout(NamedTuple):
             given[self.block_zeros()] = scaling.zero_point
         buffers = {}
         for region, values in given.items():
-            padded = np.zeros((*shape[:-2], self.blocks, region.height), region.dtype.numpy)
-            padded[..., : self.n] = values
-            panels = padded.reshape(self.batches, self.blocks, region.height // PANEL, PANEL)
+            padded = np.zeros((*shape[:-2], region.width, region.height), region.dtype.numpy)
+            padded[..., : self.blocks, : self.n] = values
+            panels = padded.reshape(self.batches, region.width, region.height // PANEL, PANEL)
             buffers[region.buffer] = np.ascontiguousarray(panels.swapaxes(1, 2))
         return buffers
 
@@ -101,7 +109,10 @@ class Storage:
     shape: tuple[int, ...]
     buffers: Mapping[str, Array]
     addresses: Mapping[str, int]
-    layout: str = "cuda"  # there is one, whatever the kernel
+
+    @property
+    def layout(self) -> str:
+        return self.form.order
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +124,7 @@ class Storage:
             words = self._download(form.words(), _WORDS_PER_GROUP).view(np.uint32)
             shifts = 4 * np.arange(4, dtype=np.uint32)[:, None, None] + np.array([0, 16], np.uint32)
             nibbles = (words[..., None, :, None] >> shifts & 15).astype(np.int8) - lift_of(form.dtype)
-            rows = nibbles.reshape(form.batches, form.n, round_up(form.k, BLOCK_UNIT)).astype(form.dtype.numpy)
+            rows = nibbles.reshape(form.batches, form.n, round_up(form.k, _PADDED_K)).astype(form.dtype.numpy)
         else:
             rows = self._download(form.rows())[..., 0]
         data = np.ascontiguousarray(rows[..., : form.k].swapaxes(1, 2)).reshape(self.shape)
@@ -121,8 +132,8 @@ class Storage:
 
     def _block_scaling(self) -> Scaling:
         def fetch(region: Region, dtype: type) -> NDArray[Any]:
-            values = self._download(region)[..., 0].swapaxes(1, 2).astype(dtype, "C")
-            return values.reshape(*self.shape[:-2], region.width, self.form.n)
+            values = self._download(region)[..., : self.form.blocks, 0].swapaxes(1, 2).astype(dtype, "C")
+            return values.reshape(*self.shape[:-2], self.form.blocks, self.form.n)
 
         shifted = "block_zero" in self.buffers
         zero_point = fetch(self.form.block_zeros(), np.int32) if shifted else np.zeros((), np.int32)

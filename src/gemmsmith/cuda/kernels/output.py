@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from .addressing import locate, read_compact, read_tile, wait_for_inputs, write_tile, let_next_start
+from .addressing import address, locate, read_compact, wait_for_inputs, write_tile, let_next_start
 from .compile_time import given
 from .emitter import apply_formula
+
+_PARTS_AT_ONCE = tl.constexpr(8)  # their loads are in flight together
 
 
 @triton.jit
@@ -32,6 +34,10 @@ def add_parts(parts, target, work, rows: tl.constexpr, columns: tl.constexpr, to
     wait_for_inputs(overlapped)
     let_next_start(overlapped)
     sums = tl.zeros((rows, columns), total)
-    for part in tl.range(work.parts, loop_unroll_factor=4):
-        sums += read_tile(parts, batch * work.parts + part, row, column, rows, columns).to(total)
+    down = row + tl.arange(0, rows)[:, None]
+    across = column + tl.arange(0, columns)[None, :]
+    for first in range(0, work.parts, _PARTS_AT_ONCE):
+        for part in tl.static_range(_PARTS_AT_ONCE):
+            pointers, inside = address(parts, batch * work.parts + first + part, down, across)
+            sums += tl.load(pointers, inside & (first + part < work.parts), other=0.0).to(total)
     deliver(sums, target, batch, row, column, 1)

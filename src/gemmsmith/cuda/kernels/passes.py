@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from .addressing import address, let_next_start, locate, read, read_compact, read_tile, wait_for_inputs, write_tile
+from .addressing import address, let_next_start, locate, read_compact, read_tile, wait_for_inputs, write_tile
 from .compile_time import given
-from .decoding import GROUP
+from .words import GROUP, encode_nibbles
 
 
 @triton.jit
@@ -48,14 +48,11 @@ def sum_rows(source, lift: tl.constexpr, sums, work, rows: tl.constexpr, columns
 
 @triton.jit
 def pack_nibbles(source, lift: tl.constexpr, words, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
-    """The inverse of `decoding._decode_nibbles`."""
     batch, row, column = _begin(work, rows, columns, overlapped)
     nibbles = _lifted_nibbles(read_tile(source, batch, row, column, rows, columns), lift)
-    shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)
-    packed = tl.sum(tl.sum(nibbles.reshape(rows, columns // GROUP, 4, 4, 2) << shifts, 4), 2)
     groups = column // GROUP + tl.arange(0, columns // GROUP)[None, :]
     pointers, inside = address(words, batch, row + tl.arange(0, rows)[:, None], groups)
-    tl.store(pointers[:, :, None] + tl.arange(0, 4), packed, inside[:, :, None])
+    tl.store(pointers[:, :, None] + tl.arange(0, 4), encode_nibbles(nibbles), inside[:, :, None])
 
 
 @triton.jit
