@@ -93,7 +93,9 @@ class Family(NamedTuple):
                 capabilities |= {Capability.INDIRECT}
             requirement = _contiguous_columns(layout) if method == "dot" else _packed_as(layout)
         if method in ("direct", "gemv_direct", "dot"):
-            types = tuple(t._replace(b=frozenset({element})) for t in types if element in t.b)
+            types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
+        if method == "dot":  # packing may have rounded to this element
+            types += tuple(t for t in self.types if t.fast_math)
         return CpuKernel(
             name=f"{multiplier.isa.name}_{method}_{self.tag}_{tile_name or f'{rows}x{columns}'}",
             types=types,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..core.dtypes import DType
 
 CACHE_LINE = 64
-SLACK = 2048  # readable bytes after the last panel: integer kernels run past K, against zeros in A
+SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
 
 
 def round_up(value: int, unit: int) -> int:
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     def panel_bytes(self, depth: int) -> int:
         """The distance between panels: an odd number of lines if long, so they fall in different cache sets."""
         size = round_up(self.padded_depth(depth) * self.bytes_per_k, CACHE_LINE)
-        return size | CACHE_LINE if size >= 32 * CACHE_LINE else size
+        return size | CACHE_LINE if size >= 64 * CACHE_LINE else size
 
     def serves(self, wanted: Layout) -> bool:
         return self[:3] == wanted[:3] and self.depth_unit % wanted.depth_unit == 0

@@ -9,6 +9,8 @@ from . import system
 from .system import Caches
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+# The vector bytes that kernels exist for. LLVM needs a power of two, and a column of A must fit a cache line.
+_LENGTHS = {"sve": (16, 32, 64, 128, 256), "sme2": (16, 32, 64)}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Cpu:
     name: str = "generic"
     caches: Caches = field(default_factory=Caches)
     threads_per_core: int = 1
+    scalable_bytes: int = 0  # the length of SVE's vectors
+    streaming_bytes: int = 0  # and of SME's
 
 
 def detect() -> Cpu:
@@ -28,14 +32,19 @@ def detect() -> Cpu:
     machine = platform.machine().lower()
     architecture = _ARCHITECTURES.get(machine, machine)
     features: set[str] = set()
+    lengths = (0, 0)
     if architecture == "x86_64":
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
         if "amx-tile" in features and not system.enable_amx():
             features.remove("amx-tile")
+    elif architecture == "aarch64":
+        features, lengths = system.arm_features(), system.arm_vector_bytes()
+        features -= {name for name, size in zip(_LENGTHS, lengths, strict=True) if size not in _LENGTHS[name]}
     return Cpu(
         architecture,
         frozenset(features),
         binding.get_host_cpu_name(),
         system.caches(),
         system.threads_per_core(),
+        *lengths,
     )

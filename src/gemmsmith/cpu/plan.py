@@ -78,8 +78,10 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
         problem.quantize_input,
         multiplier.a_in_blocks,
         multiplier.sum_factor(chosen.weights) if isinstance(multiplier, BlockProducts) else 0,
+        multiplier if multiplier.trailers else None,
         chosen.row_sums,
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
+        interleaving=multiplier.a_interleaving,
     )
     b = problem.b
     pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
@@ -247,7 +249,10 @@ def _scratch(schedule: Schedule, split: Split) -> dict[str, Any]:
     sums_advance = sums_stride * tile_rows if schedule.blocks > 1 else 0
     sums_bytes = max(sums_advance * (rows // tile_rows) * ceil_div(chunk, span), sums_stride * tile_rows)
     staged_stride = schedule.staged_stride(schedule.blocks if schedule.a_stays_staged else 1)
-    packed_stride, expanded_stride = layout.panel_bytes(depth), chosen.multiplied.layout.panel_bytes(depth)
+    packed_stride, expanded_stride = (
+        layout.panel_bytes(depth),
+        chosen.multiplied.layout.panel_bytes(depth + 2 * chosen.multiplier.trailers),
+    )
     sizes = {
         "source_table_at": table_stride * chosen.segments,
         "staged_table_at": table_stride,

@@ -63,7 +63,9 @@ class Schedule:
 
         padded = round_up(depth, multiplier.depth_unit(self.route.weights))
         self.staged_block_bytes = (
-            padded // 32 * BLOCK_BYTES if multiplier.a_in_blocks else padded * multiplier.a.itemsize
+            padded // 32 * BLOCK_BYTES
+            if multiplier.a_in_blocks
+            else padded * multiplier.a.itemsize + 4 * multiplier.trailers
         )
         self.a_stays_staged = self.staged_stride(self.blocks) * 2 * self.tile_rows <= STAGED_BUDGET
         self._a_row_bytes = self.blocks * self.staged_block_bytes
@@ -191,6 +193,8 @@ class Schedule:
     def _step(self, rows: int, vectors: int) -> float:
         """One multiplication deep, for a whole tile: bound by the pipes, the loads or the latency."""
         multiplier = self.route.multiplier
+        if (own := multiplier.step_cycles(rows, vectors)) is not None:
+            return own
         if multiplier.row_unit > 1:
             return (
                 round_up(rows, multiplier.row_unit)

@@ -19,6 +19,18 @@ _CPUS = Path("/sys/devices/system/cpu")
 _IS_LINUX = sys.platform == "linux"
 
 
+_HWCAP, _HWCAP2 = 16, 26
+# LLVM's name for each feature, then Linux's word and bit, then macOS's name. LLVM's own detection misses most.
+_ARM_FEATURES = {
+    "neon": (_HWCAP, 1, "hw.optional.neon"),
+    "dotprod": (_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
+    "sve": (_HWCAP, 22, "hw.optional.arm.FEAT_SVE"),
+    "i8mm": (_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
+    "bf16": (_HWCAP2, 14, "hw.optional.arm.FEAT_BF16"),
+    "sme2": (_HWCAP2, 37, "hw.optional.arm.FEAT_SME2"),
+}
+
+
 class Caches(NamedTuple):
     """Bytes of data cache at each level; the defaults stand for a system that does not say."""
 
@@ -91,6 +103,25 @@ def enable_amx() -> bool:
     """Ask Linux to save AMX tile state for this process, without which the instructions trap."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     return _IS_LINUX and libc().syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0
+
+
+def arm_features() -> set[str]:
+    if not _IS_LINUX:
+        return {feature for feature, (*_, setting) in _ARM_FEATURES.items() if sysctl(setting)}
+    read_word = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", libc()))
+    return {feature for feature, (word, bit, _) in _ARM_FEATURES.items() if read_word(word) >> bit & 1}
+
+
+def arm_vector_bytes() -> tuple[int, int]:
+    """The calling thread's SVE and SME vector lengths; 0 for one that the CPU lacks."""
+    if not _IS_LINUX:
+        return 0, sysctl("hw.optional.arm.sme_max_svl_b")
+    get_sve_length, get_sme_length = 51, 64
+    sve, sme = (
+        max(libc().prctl(option, *[ctypes.c_ulong(0)] * 4), 0) & 0xFFFF
+        for option in (get_sve_length, get_sme_length)
+    )
+    return sve, sme
 
 
 def private_pages(size: int, page: int) -> mmap.mmap:

@@ -9,7 +9,7 @@ from ..core.backend import Purpose
 from ..core.dtypes import BFLOAT16, FLOAT32, DType
 from ..core.kernel import Capability, Kernel
 from ..core.problem import Problem
-from .isa import amx, avx2, avx512, generic, x86
+from .isa import amx, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
 from .isa.base import Isa
 from .kernel import CpuKernel
 from .layout import Layout
@@ -31,9 +31,15 @@ LEVELS = (
     Level(avx512.AVX512_VNNI, avx512.vnni_kernels),
     Level(avx512.AVX512_BF16, avx512.bf16_kernels),
     Level(amx.AMX, amx.kernels),
+    Level(arm.NEON, neon.kernels),
+    Level(neon.NEON_DOT, neon.dot_kernels),
+    Level(sve.SVE, sve.kernels),
+    Level(neon_matrix.I8MM, neon_matrix.i8mm_kernels),
+    Level(neon_matrix.BF16, neon_matrix.bf16_kernels),
+    Level(sme.SME2, sme.kernels),
 )
 # What the driver is compiled for: it needs no vectors, but must pause and set the floating-point mode.
-_DRIVER_ISAS = {"x86_64": x86.BASELINE}
+_DRIVER_ISAS = {"x86_64": x86.BASELINE, "aarch64": arm.NEON}
 
 
 def _levels(cpu: Cpu, newest: str | None) -> list[Level]:

@@ -156,7 +156,7 @@ def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[
     return (
         panels * layout.panel_bytes(depth) + SLACK,
         # The output stage reads whole vectors of them.
-        panels * layout.width + 64 if layout.element.bits <= 8 and block is None else None,
+        panels * layout.width + 16 if layout.element.bits <= 8 and block is None else None,
         panels * (ceil_div(depth, block) if block else 1) * weights.record_bytes
         if weights.record_bytes
         else None,

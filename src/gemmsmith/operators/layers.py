@@ -22,6 +22,7 @@ from ..cpu import threads
 from .devices import find_backend
 from .packed import Packed, State, as_matrix, pack_for, pack_operand
 from .product import Call, Site, choose, read_out
+from .replay import replay_key
 from .window import Convolution
 
 
@@ -178,7 +179,10 @@ class Gemm(_Layer):
             key = (a.shape, a.strides, a.dtype, threads.requested)
             shortcut = self._shortcuts.get(key)
             return self._run(a, key=key) if shortcut is None else shortcut(a)
-        return self._run(a, out, accumulate)
+        mark = replay_key(a, None, None, out, accumulate)
+        replay = self._shortcuts.get(mark)
+        result = None if replay is None else replay(a, self._weights, None, out)
+        return self._run(a, out, accumulate, key=mark) if result is None else result
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         weights = self._weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from numpy import ndarray
@@ -14,9 +15,11 @@ from ..core.selection import Explanation
 from ..cpu import threads
 from .packed import Packed
 from .product import Call, Site, choose, form_of, read_out
+from .replay import replay_key
 
 _SITE = Site()
 _SHORTCUTS = _SITE.shortcuts
+_NUMBERS = (float, int)
 _ONE = 1.0  # the default itself, which `is` recognises faster than == compares
 
 
@@ -41,7 +44,7 @@ def matmul(
 
     A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
     """
-    key = None
+    key: Hashable = None
     if (
         type(a) is type(b) is ndarray
         and out is bias is activation is out_dtype is requantize is quantize_input is kernel is device is None
@@ -52,6 +55,12 @@ def matmul(
         shortcut = _SHORTCUTS.get(key)
         if shortcut is not None:
             return shortcut(a, b)
+    elif type(a) is not ndarray and type(alpha) in _NUMBERS and type(beta) in _NUMBERS:
+        settings = (accumulate, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input)
+        key = replay_key(a, b, bias, out, (settings, kernel, device))
+        replay = _SHORTCUTS.get(key)
+        if replay is not None and (result := replay(a, b, bias, out)) is not None:
+            return result
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )

@@ -21,6 +21,7 @@ from ..core.selection import Explanation, find_kernel, select
 from ..core.terms import Terms, make_terms
 from .devices import find_backend
 from .packed import Packed
+from .replay import Replay
 
 _PLANS_KEPT = 256
 _TERMS_KEPT = 8
@@ -161,7 +162,7 @@ class Site:
     def __init__(self) -> None:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._terms: dict[Hashable, Terms] = {}
-        # Keyed by the caller, for plain ndarrays without `out`.
+        # Keyed by the caller, for plain ndarrays without `out`, and by `replay_key`.
         self.shortcuts: dict[Hashable, Callable[..., Any]] = {}
 
     def run(self, call: Call, form: Hashable, target: Any, shortcut_key: Hashable = None) -> Any:
@@ -199,6 +200,10 @@ class Site:
             ):
                 bound = plan.bind(None if isinstance(weights, Operand) else weights, terms.arrays)
                 remember(self.shortcuts, shortcut_key, bound)
+            elif shortcut_key is not None and resident and not array.on_host:
+                bias = call.options.bias and call.options.bias.array
+                replay = Replay(backend, problem, plan, terms, array, b, bias, result)
+                remember(self.shortcuts, shortcut_key, replay)
         if out is None:
             target = export(
                 result if resident or not array.on_host else _fetched(result, problem), array.kind

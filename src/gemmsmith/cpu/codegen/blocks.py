@@ -97,6 +97,7 @@ class BlockProducts(Multiplier):
                 [Variable(correction(row, vector) if early else zero) for vector in range(tile.vectors)]
                 for row in range(tile.rows)
             ]
+            readers = [self.read_row(block, BLOCK_UNIT) for block in blocks]
             for offset in range(0, BLOCK_UNIT, self.depth):
 
                 def b(vector: int, offset: int = offset) -> Value:
@@ -106,9 +107,9 @@ class BlockProducts(Multiplier):
                     return self.widen(units, weights, offset % group // self.depth, None)
 
                 def a(row: int, offset: int = offset) -> Value:
-                    return self.broadcast(blocks[row] + offset)
+                    return readers[row](offset)
 
-                outer_product(partial, a, b, self.multiply_add)
+                outer_product(partial, a, b, self.multiply_add, self.a_by_lane)
             for vector in range(tile.vectors):
                 for row, block in enumerate(blocks):
                     exact = self.block_sums(partial[row][vector].value)

@@ -27,8 +27,9 @@ from ..ir import (
 )
 from ..isa.base import Isa
 from ..layout import CACHE_LINE, Format, Layout
+from .interleave_a import Interleaving
 from .tile import Parameters, Sums, Tile
-from .vectors import convert, storage_type
+from .vectors import convert, round_down, storage_type
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,29 @@ class Multiplier:
     a_order: ClassVar[tuple[int, ...]] = (0,)  # how staging permutes each run of this many values
     a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
-    row_unit: ClassVar[int] = 1  # the tile's height varies in steps of this
+    trailers: ClassVar[bool] = False  # see `CrossedPairs`
+    a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
     in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them
     exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
     attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
 
-    saturating_rows: ClassVar[int] = 12
-
     @property
     def lanes(self) -> int:
-        return self.isa.lanes(self.sums)
+        return (self.isa.scalable_bytes or self.isa.vector_bytes) // self.sums.itemsize
+
+    @property
+    def row_unit(self) -> int:
+        """The tile's height varies in steps of this."""
+        return 1
+
+    @property
+    def saturating_rows(self) -> int:
+        return 12
+
+    @property
+    def a_interleaving(self) -> Interleaving | None:
+        """How staging interleaves each `row_unit` rows, if it does."""
+        return None
 
     @property
     def native(self) -> Layout:
@@ -75,6 +89,10 @@ class Multiplier:
         step = self.depth_unit(weights)
         return max(1, 4 * self.depth // step, CACHE_LINE // (step * weights.layout.bytes_per_k))
 
+    def step_cycles(self, rows: int, vectors: int) -> float | None:
+        """The cost of one multiplication deep for a whole tile, where the usual estimate does not apply."""
+        return None
+
     def widening_cycles(self, weights: Format) -> float:
         """The cost of `widen`, per vector."""
         return 0.0
@@ -90,11 +108,21 @@ class Multiplier:
     def broadcast(self, address: Value) -> Value:
         return address.load(Type("signed", self.depth * self.a.bits)).splat(self.lanes)
 
+    def read_row(self, start: Value, count: int) -> Callable[[int], Value]:
+        """Gives the operand for each offset among the `count` values of A from `start`."""
+        return lambda offset: self.broadcast(start + offset * self.a.itemsize)
+
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         raise NotImplementedError
 
     def define_exports(self, module: Module) -> None:
         """Define what a thread calls before its first tile and after its last."""
+
+    def multiply_and_store(self, tile: Tile, store: Callable[[Tile, Sums], None]) -> None:
+        """A unit that yields its sums a row at a time overrides this, and stores each `tile.single_row`."""
+        sums = self.multiply_tile(tile)
+        if self.in_registers:
+            store(tile, sums)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         """Sum one block of K. Without `in_registers`, resume from and store to `tile.sums`, and return []."""
@@ -106,7 +134,11 @@ class Multiplier:
             if tile.parameters and weights.scaled:
                 tile.parameters.advance()
 
-        tile.along_k(step, self.unroll(weights), multiply_step, self.a.itemsize)
+        def multiply_pass(k: Value) -> None:
+            self.multiply_run(tile, sums, k, step * unroll)
+
+        unroll, together = self.unroll(weights), self.a_by_lane and not weights.scaled
+        tile.along_k(step, unroll, multiply_step, self.a.itemsize, multiply_pass if together else None)
         return sums
 
     def saturate(self, memory: Value, passes: Value) -> None:
@@ -114,11 +146,11 @@ class Multiplier:
         sums = [Variable(constant(type_of(self.sums) * self.lanes, 0)) for _ in range(self.saturating_rows)]
         width = self.isa.vector_bytes
         with loop(0, passes):
-            # Reading again keeps LLVM from hoisting the products; four by three leaves the loads idle time.
-            a = [(memory + i * width).load(sums[0].value.type, again=True) for i in range(3)]
-            for column in range(self.saturating_rows // 3):
-                b = (memory + (3 + column) * width).load(a[0].type, again=True)
-                for total, value in zip(sums[3 * column :], a, strict=False):
+            # Reading again keeps LLVM from hoisting the products.
+            a = [(memory + i * width).load(sums[0].value.type, again=True) for i in range(2)]
+            for column in range(self.saturating_rows // 2):
+                b = (memory + (2 + column) * width).load(a[0].type, again=True)
+                for total, value in zip(sums[2 * column :], a, strict=False):
                     total.set(self.multiply_add(total.value, value, b))
         for index, total in enumerate(sums):
             (memory + (2048 + index * width)).store(total.value)
@@ -135,6 +167,7 @@ class Multiplier:
         needed = (tile.rows + 1) * tile.vectors + min(tile.rows, tile.vectors) + 2
         again = group > self.depth and needed > self.isa.registers
         held: dict[tuple[int, int], Value] = {}
+        readers = [self.read_row(tile.a(row) + k * self.a.itemsize, count) for row in range(tile.rows)]
         for offset in range(0, count, self.depth):
 
             def b(vector: int, offset: int = offset) -> Value:
@@ -145,9 +178,9 @@ class Multiplier:
                 return self.operand(held[place], weights, part, tile.parameters, vector, scaled)
 
             def a(row: int, offset: int = offset) -> Value:
-                return self.broadcast(tile.a(row) + k * self.a.itemsize + offset * self.a.itemsize)
+                return readers[row](offset)
 
-            outer_product(sums, a, b, self.multiply_add)
+            outer_product(sums, a, b, self.multiply_add, self.a_by_lane)
 
     def operand(
         self,
@@ -174,10 +207,11 @@ def outer_product(
     a: Callable[[int], Value],
     b: Callable[[int], Value],
     multiply_add: Callable[[Value, Value, Value], Value],
+    hold_rows: bool = False,
 ) -> None:
-    """Hold the tile's shorter side in registers while the longer passes through one."""
+    """Hold the tile's shorter side in registers, or else its rows, while the other passes through one."""
     rows, vectors = range(len(sums)), range(len(sums[0]))
-    if len(vectors) <= len(rows):
+    if len(vectors) <= len(rows) and not hold_rows:
         held = [b(vector) for vector in vectors]
         for row in rows:
             value = a(row)
@@ -285,14 +319,54 @@ class PairProducts(Multiplier):
             halves = (halves if part else halves << 8) >> 8
         return halves.view(I32)
 
-    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+    def pair_sums(self, a: Value, b: Value) -> Value:
         if self.instruction:
-            pairs = call(self.instruction, total.type, a.view(I16), b.view(I16))
-        else:
-            products = a.view(I16).to(I32) * b.view(I16).to(I32)
-            even, odd = (shuffle(products, None, range(side, 2 * self.lanes, 2)) for side in (0, 1))
-            pairs = even + odd
-        return self.isa.pin(total + pairs)
+            return call(self.instruction, I32 * self.lanes, a.view(I16), b.view(I16))
+        products = a.view(I16).to(I32) * b.view(I16).to(I32)
+        even, odd = (shuffle(products, None, range(side, 2 * self.lanes, 2)) for side in (0, 1))
+        result: Value = even + odd
+        return result
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        return self.isa.pin(total + self.pair_sums(a, b))
+
+
+@dataclass(frozen=True)
+class CrossedPairs(PairProducts):
+    """Winograd's inner product: ax·bx + ay·by = (ax + by)(ay + bx) − ax·ay − bx·by.
+
+    It takes as many instructions as `PairProducts`, but half as many multiplications, and additions run on
+    every pipe. The last two terms belong to one operand each, so staging and widening sum them once and
+    leave them after each row and each panel. It wraps on the way, and is exact at the end.
+    """
+
+    trailers: ClassVar[bool] = True
+
+    def unroll(self, weights: Format) -> int:
+        return 2
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        sums, word, pin = self.zeros(tile), I32 * self.lanes, self.isa.pin
+
+        def multiply_step(k: Value) -> None:
+            b = [
+                [tile.load_b(v, k + offset, word).view(I16) for offset in (0, 2)] for v in range(tile.vectors)
+            ]
+            for row, totals in enumerate(sums):
+                ax, ay = (self.broadcast(tile.a(row) + k * 2 + offset).view(I16) for offset in (0, 4))
+                # All of a row's additions, then its multiplications: the order that keeps the pipes fullest.
+                crossed = [(pin(ax + by), pin(ay + bx)) for bx, by in b]
+                products = [pin(self.pair_sums(*factors)) for factors in crossed]
+                for total, product in zip(totals, products, strict=True):
+                    total.set(pin(total.value + product))
+
+        tile.along_k(4, self.unroll(tile.reading.weights), multiply_step)
+        end = round_down(tile.work.depth + 3, 4)
+        for row, totals in enumerate(sums):
+            of_row = self.broadcast(tile.a(row) + end * 2)
+            for vector, total in enumerate(totals):
+                total.set(total.value - of_row - tile.load_b(vector, end, word))
+        return sums
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,7 @@ class ExpandB:
                 panel = column // layout.width
                 source, target = work.b_source + panel * work.b_source_stride, work.b + panel * work.b_stride
                 parameters = Parameters(work, weights, work.column + column) if weights.record_bytes else None
+                trailer = Variable(constant(I32 * multiplier.lanes, 0))
                 with loop(0, work.depth, step) as k:
                     widened = []
                     for offset in range(0, step, multiplier.depth):
@@ -229,5 +230,11 @@ class ExpandB:
                         (target + (k + index * multiplier.depth) * multiplier.native.bytes_per_k).store(
                             values
                         )
+                    if multiplier.trailers:
+                        for x, y in zip(widened[::2], widened[1::2], strict=True):
+                            trailer.set(multiplier.multiply_add(trailer.value, x, y))
                     if parameters and weights.scaled:
                         parameters.advance()
+                if multiplier.trailers:
+                    end = round_down(work.depth + 3, 4)
+                    (target + end * multiplier.native.bytes_per_k).store(trailer.value)

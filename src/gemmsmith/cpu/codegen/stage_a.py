@@ -17,6 +17,7 @@ from ..ir import (
     I64,
     PTR,
     U8,
+    U64,
     Module,
     Type,
     Value,
@@ -34,7 +35,9 @@ from ..ir import (
 from ..isa.base import Isa
 from ..job import Work, entry_of
 from .blocks import BLOCK_BYTES, SCALE_AT, SUM_AT
+from .interleave_a import Interleaving
 from .maths import VectorMath
+from .multipliers import Multiplier
 from .vectors import convert, in_order, load_lanes, reduce_lanes, round_down, storage_type, transpose
 
 STAGING_SLACK = 256  # bytes after a staged row that whole-vector stores may overwrite
@@ -58,8 +61,10 @@ class StageA:
     quantize: str | None = None
     in_blocks: bool = False  # see `blocks`
     sum_factor: int = 0
+    trailer: Multiplier | None = None  # see `CrossedPairs`
     row_sums: bool = False
     subtract_zero: bool = False  # the target is float, and the source has zero points
+    interleaving: Interleaving | None = None
     exports: ClassVar[tuple[str, ...]] = ("stage_a",)
 
     def build(self, module: Module) -> None:
@@ -71,6 +76,8 @@ class StageA:
             if self.row_sums or len(self.order) > 1:
                 with loop(0, work.rows) as row:
                     self._sum_and_permute(work, row)
+            if self.interleaving:
+                self.interleaving.apply(self.isa, work, work.depth * self.target.itemsize)
 
     @property
     def _lanes(self) -> int:
@@ -212,18 +219,23 @@ class StageA:
         """The zeros after the row complete its last vector."""
         lanes, run = self.isa.lanes(self.target), len(self.order)
         type, target = storage_type(self.target) * lanes, self._target_row(work, row)
-        total = Variable(constant(I32 * (self.isa.vector_bytes // 4), 0))
+        total, trailer = (Variable(constant(I32 * (self.isa.vector_bytes // 4), 0)) for _ in range(2))
         with loop(0, work.depth, lanes) as k:
             address = target + k * self.target.itemsize
             values = address.load(type)
             if self.row_sums:
                 total.add(sum_within_words(values))
             if run > 1:
-                address.store(
-                    shuffle(
-                        values, None, (lane - lane % run + self.order[lane % run] for lane in range(lanes))
-                    )
+                values = shuffle(
+                    values, None, (lane - lane % run + self.order[lane % run] for lane in range(lanes))
                 )
+                address.store(values)
+            if self.trailer:
+                trailer.set(self.trailer.multiply_add(trailer.value, values, values.view(U64) >> 32))
+        if self.trailer:
+            (target + round_down(work.depth + (run - 1), run) * self.target.itemsize).store(
+                reduce_lanes(trailer.value)
+            )
         if self.row_sums:
             place = work.row_sums + row * 8
             place.store(select(work.k == 0, 0, place.load(I64)) + reduce_lanes(total.value).to(I64))

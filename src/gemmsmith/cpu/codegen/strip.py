@@ -85,12 +85,10 @@ class Strip:
                     panels=[first + stride * vector for vector in range(vectors)],
                     sums=work.sums + offset * multiplier.sums.itemsize,
                     ahead=work.ahead + panel * work.ahead_stride,
-                    clamp_rows=ragged,
+                    clamp_rows=ragged or multiplier.row_unit > 1,
                     last_lanes=last_lanes if self.reading.direct else None,
                 )
-                sums = multiplier.multiply_tile(tile)
-                if multiplier.in_registers:
-                    _store(tile, sums, last_lanes)
+                multiplier.multiply_and_store(tile, functools.partial(_store, last_lanes=last_lanes))
                 if ragged:
                     give()
         return function
@@ -115,7 +113,8 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
                 _finish_in_registers(tile, update, sums[0][0].value, last_lanes)
             offset = tile.column * type.element.size
             targets = [tile.row_entry(work.out_rows, row) + offset for row in range(tile.rows)]
-            for target, totals in zip(targets, sums, strict=True):
+            # Padding rows aim at the matrix's last row, so that one is stored after them.
+            for target, totals in zip(reversed(targets), reversed(sums), strict=True):
                 for vector, total in enumerate(totals):
                     count = last_lanes if vector == tile.vectors - 1 else None
                     store_lanes(tile.isa, target + vector * type.size, total.value, count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -14,6 +15,7 @@ from ..layout import CACHE_LINE, Format
 from .vectors import load_lanes, round_down
 
 Sums = list[list[Variable]]  # by row, then by vector of columns
+Step = Callable[[Value], None]  # emits the multiplications that start at a value of k
 
 
 class Reading(NamedTuple):
@@ -60,7 +62,7 @@ class Parameters:
 
 @dataclass
 class Tile:
-    """`rows` × `vectors` of the result. Rows past the matrix repeat its last; columns past it are padding."""
+    """`rows` × `vectors` of the result. Rows and columns past the matrix are padding."""
 
     isa: Isa
     work: Work
@@ -82,9 +84,17 @@ class Tile:
         self._distance = self.ahead.to(self.column.type) - self.panels[0].to(self.column.type)
         self._a: list[Value] = []
         self._b = list(self.panels)
+        self._first_row: Value | int = 0
+
+    def single_row(self, row: Value) -> Tile:
+        """One row, known only at run time, for storing its sums."""
+        part = copy.copy(self)
+        part.rows, part.clamp_rows, part._first_row = 1, False, row
+        part.sums = self.sums + row * self.work.job.sums_stride
+        return part
 
     def row_entry(self, table: Value, row: int) -> Value:
-        return entry_of(table, minimum(row, self.work.rows - 1) if self.clamp_rows else row)
+        return entry_of(table, minimum(row, self.work.rows - 1) if self.clamp_rows else self._first_row + row)
 
     def a(self, row: int) -> Value:
         """The start of a row, for the current run of K."""
@@ -99,12 +109,17 @@ class Tile:
             return load_lanes(self.isa, self.b(vector, k), type, self.last_lanes)
         return self.b(vector, k).load(type, again=again)
 
-    def along_k(self, step: int, unroll: int, body: Callable[[Value], None], a_itemsize: int = 0) -> None:
-        """Emit `body(k)` for every `step` values of this block of K, whose end is padded to a whole step."""
+    def along_k(
+        self, step: int, unroll: int, body: Step, a_itemsize: int = 0, whole_pass: Step | None = None
+    ) -> None:
+        """Emit `body(k)` for every `step` values of this block of K, whose end is padded to a whole step.
+
+        `whole_pass`, if given, stands for `unroll` steps together.
+        """
         work = self.work
         if not self.reading.indirect:
             self._a = [self.row_entry(work.a_rows, row) + work.a_offset for row in range(self.rows)]
-            self._run(work.depth, step, unroll, body)
+            self._run(work.depth, step, unroll, body, whole_pass)
             return
         job = work.job
         table, skipped, done = Variable(work.a_rows), Variable(work.a_offset), Variable(0)
@@ -112,18 +127,21 @@ class Tile:
             length = minimum(work.depth - done.value, job.run - skipped.value // a_itemsize)
             self._a = [self.row_entry(table.value, row) + skipped.value for row in range(self.rows)]
             self._b = [panel + done.value * self._bytes_per_k for panel in self.panels]
-            self._run(length, step, unroll, body)
+            self._run(length, step, unroll, body, whole_pass)
             done.add(length)
             leave_if(done.value >= work.depth)
             table.add(job.table_stride)
             skipped.set(0)
 
-    def _run(self, depth: Value, step: int, unroll: int, body: Callable[[Value], None]) -> None:
+    def _run(self, depth: Value, step: int, unroll: int, body: Step, whole_pass: Step | None) -> None:
         whole = round_down(depth, step * unroll) if unroll > 1 else round_down(depth + (step - 1), step)
         with loop(0, whole, step * unroll, lands=True) as k:
             self._prefetch(k, step * unroll)
-            for index in range(unroll):
-                body(k + index * step)
+            if whole_pass:
+                whole_pass(k)
+            else:
+                for index in range(unroll):
+                    body(k + index * step)
         if unroll > 1:
             with loop(whole, depth, step) as k:
                 body(k)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from .. import kernel as rows
-from ..codegen.multipliers import DotProducts, PairProducts
+from ..codegen.multipliers import CrossedPairs, DotProducts, PairProducts
 from ..kernel import CpuKernel, Tiles
 from ..machine import Cpu
 from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd
@@ -53,9 +53,12 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.half_weights(single, element).kernels(_HALF)
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
     pairs = PairProducts(AVX2, INT32, INT16, INT16, depth=2, cycles=0.6, instruction=vpmaddwd(256))
-    yield from rows.exact_products(pairs, octets).kernels(
-        {"hybrid": [(5, 2)], "interleaved": [(6, 2), (3, 3)], "gemv": [(1, 6), (2, 4)]}
-    )
+    yield from rows.exact_products(pairs, octets).kernels({"hybrid": [(5, 2)], "gemv": [(1, 6), (2, 3)]})
+    # AMD has four vector pipes, of which two multiply; Intel has three, and gains nothing by crossing.
+    amd = cpu.name.startswith("znver")
+    crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.52 if amd else 0.62, vpmaddwd(256))
+    yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2), (8, 1)]})
+    yield from rows.exact_products(pairs, octets).kernels({"interleaved": [(6, 2)]})
     yield from rows.exact_products(pairs, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 3)]})
     for layout in (octets, nibbles):
         yield from rows.quantized_weights(single, layout).kernels(

@@ -19,6 +19,9 @@ class Isa:
     masked_bits: tuple[int, ...] = ()  # sizes of element that have masked loads and stores
     converts_half: bool = False  # between float16 and float32, in hardware
     attributes: str = ""  # LLVM's, for every function
+    scalable_bytes: int = (
+        0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
+    )
     looks_up_nibbles: bool = False
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
