@@ -1,0 +1,229 @@
+"""SME2: outer products summed in ZA, four square tiles of 32-bit sums whose side is one vector (VL).
+
+Only the microkernels run in streaming mode. All else is NEON, since a CPU may have SME2 and no SVE.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ...core.dtypes import BFLOAT16, BYTES, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from .. import kernel as rows
+from ..codegen.interleave_a import Interleaving
+from ..codegen.multipliers import Multiplier, MultiplyAdd
+from ..codegen.tile import Sums, Tile
+from ..ir import (
+    I32,
+    I64,
+    PTR,
+    U16,
+    VOID,
+    Module,
+    Type,
+    Value,
+    Variable,
+    call,
+    constant,
+    loop,
+    minimum,
+    type_of,
+    when,
+)
+from ..ir.scalable import Opaque, call_for_several, every_lane, scalable, to_fixed
+from ..kernel import CpuKernel, Family
+from ..layout import Format, Layout, round_up
+from ..machine import Cpu
+from . import neon
+from .arm import REGISTER_BYTES
+from .neon import NEON_DOT
+from .sve import at_length, load_in_every_segment
+
+SME2 = replace(NEON_DOT, name="sme2", features=(*NEON_DOT.features, "sme2"))
+
+_OUTER_PRODUCTS = {FLOAT32: "mopa", BFLOAT16: "mopa.wide", INT8: "smopa.wide", UINT8: "usmopa.wide"}
+_VECTOR_PRODUCTS = {FLOAT32: "fmla.lane", BFLOAT16: "fdot.lane.za32", INT8: "sdot.lane.za32"}
+_COUNTER = Opaque("void", 0, spelling='target("aarch64.svcount")')
+_TILES, _ALL_OF_ZA = 4, 0xFF
+_TOGETHER = 4  # vectors that one instruction loads or multiplies
+
+Store = Callable[[Tile, Sums], None]
+
+
+def sme(name: str, *arguments: int | Value, result: Type = VOID) -> Value:
+    typed = (constant(I32, x) if isinstance(x, int) else x for x in arguments)
+    return call(f"llvm.aarch64.sme.{name}", result, *typed)
+
+
+@dataclass(frozen=True)
+class _Streaming(MultiplyAdd):
+    """ZA is on from a thread's first tile to its last. Narrow weights are widened beforehand, by NEON."""
+
+    exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
+    attributes: ClassVar[str] = '"aarch64_pstate_sm_body"'
+
+    @property
+    def operand_type(self) -> Type:
+        return scalable(type_of(self.b))
+
+    def unroll(self, weights: Format) -> int:
+        return _TOGETHER
+
+    def define_exports(self, module: Module) -> None:
+        with module.function("enter", PTR, exported=True):
+            self._save_the_callers_za()
+            sme("za.enable")
+        with module.function("leave", PTR, exported=True):
+            sme("za.disable")
+
+    def _save_the_callers_za(self) -> None:
+        """A caller may leave its data in ZA, with a note of where a callee that needs ZA must put it."""
+        note = sme("get.tpidr2", result=I64).to(PTR)
+        with when(note != 0):
+            buffer, slices = note.load(PTR), (note + 8).load(U16).to(I64)
+            with when(buffer != 0), loop(0, slices) as index:
+                sme("str", index.to(I32), buffer + index * self.isa.scalable_bytes, 0)
+            sme("set.tpidr2", constant(I64, 0))
+
+    def load_steps(self, tile: Tile, vector: int, k: Value, steps: int) -> list[Value]:
+        """A panel's operands for one step, or for a whole pass."""
+        type = self.operand_type
+        if steps == 1:
+            return [tile.b(vector, k).load(type)]
+        everything = call(f"llvm.aarch64.sve.ptrue.c{type.bits}", _COUNTER)
+        name = f"llvm.aarch64.sve.ld1.pn.x{steps}.{type.suffix}"
+        return call_for_several(name, type, steps, everything, tile.b(vector, k))
+
+    def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
+        raise NotImplementedError
+
+    def store_za(self, tile: Tile, store: Store) -> None:
+        raise NotImplementedError
+
+    def multiply_and_store(self, tile: Tile, store: Store) -> None:
+        sme("zero", _ALL_OF_ZA)
+        tile.along_k(
+            self.depth,
+            _TOGETHER,
+            lambda k: self.multiply_steps(tile, k, 1),
+            whole_pass=lambda k: self.multiply_steps(tile, k, _TOGETHER),
+        )
+        # Streaming mode has the predicates that NEON lacks.
+        tile.isa = replace(tile.isa, masked_bits=(32,))
+        self.store_za(tile, store)
+
+
+@dataclass(frozen=True)
+class OuterProducts(_Streaming):
+    a_in_place: ClassVar[bool] = False
+
+    @property
+    def row_unit(self) -> int:
+        return self.lanes
+
+    @property
+    def saturating_rows(self) -> int:
+        return _TILES * self.lanes
+
+    @property
+    def a_interleaving(self) -> Interleaving:
+        return Interleaving(self.lanes, 4)
+
+    def for_input(self, dtype: DType) -> Multiplier:
+        return replace(self, a=dtype) if self.a in BYTES and dtype in BYTES else self
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        # A tile waits for its own last product, so a step with fewer than four takes no less time.
+        loads = round_up(rows, self.lanes) // self.lanes + vectors
+        return (_TILES + 0.25 * loads) * self.lanes * self.cycles
+
+    def _outer_product(self, number: int, a: Value, b: Value) -> None:
+        every = every_lane(a.type)
+        sme(f"{_OUTER_PRODUCTS[self.a]}.{a.type.suffix}", number, every, every, a, b)
+
+    def saturate(self, memory: Value, passes: Value) -> None:
+        operand = memory.load(self.operand_type)
+        with loop(0, passes):
+            for number in range(_TILES):
+                self._outer_product(number, operand, operand)
+
+    def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
+        stride = tile.work.job.staged_stride
+        first = self.a_interleaving.column(tile.a(0), stride, k >> (self.depth.bit_length() - 1))
+        panels = [self.load_steps(tile, vector, k, steps) for vector in range(tile.vectors)]
+        for step in range(steps):
+            for group in range(tile.rows // self.lanes):
+                a = (first + stride * (group * self.lanes + step)).load(self.operand_type)
+                for vector, panel in enumerate(panels):
+                    self._outer_product(group * tile.vectors + vector, a, panel[step])
+
+    def store_za(self, tile: Tile, store: Store) -> None:
+        type = scalable(type_of(self.sums))
+
+        def read(number: int, row: Value) -> Variable:
+            arguments = constant(type, 0), every_lane(type), number, row.to(I32)
+            return Variable(to_fixed(sme(f"read.horiz.{type.suffix}", *arguments, result=type), self.lanes))
+
+        for group in range(tile.rows // self.lanes):
+            with loop(0, minimum(tile.work.rows - group * self.lanes, self.lanes)) as row:
+                sums = [read(group * tile.vectors + vector, row) for vector in range(tile.vectors)]
+                store(tile.single_row(row + group * self.lanes), [sums])
+
+
+@dataclass(frozen=True)
+class VectorProducts(_Streaming):
+    """One row by 16 vectors, four to an instruction. It rounds as the outer products do."""
+
+    def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
+        type, address = self.operand_type, tile.a(0) + k * self.a.itemsize
+        if steps == 1:
+            a = address.load(I32).splat(scalable(I32)).view(type)
+        else:
+            a = load_in_every_segment(address, type.element)
+        for group, first in enumerate(range(0, tile.vectors, _TOGETHER)):
+            vectors = range(first, min(first + _TOGETHER, tile.vectors))
+            panels = [self.load_steps(tile, vector, k, steps) for vector in vectors]
+            panels += panels[-1:] * (_TOGETHER - len(panels))
+            for step, operands in enumerate(zip(*panels, strict=True)):
+                sme(f"{_VECTOR_PRODUCTS[self.a]}.vg1x4.{type.suffix}", group, *operands, a, step)
+
+    def store_za(self, tile: Tile, store: Store) -> None:
+        type = scalable(type_of(self.sums))
+        name = f"llvm.aarch64.sme.read.vg1x4.{type.suffix}"
+        sums = [
+            Variable(to_fixed(vector, self.lanes))
+            for group in range(round_up(tile.vectors, _TOGETHER) // _TOGETHER)
+            for vector in call_for_several(name, type, _TOGETHER, constant(I32, group))
+        ]
+        store(tile, [sums[: tile.vectors]])
+
+
+def _outer_kernels(family: Family, *shapes: tuple[int, int]) -> Iterator[CpuKernel]:
+    for height, width in shapes:
+        yield family.kernel("interleaved", height * family.multiplier.lanes, width, f"{height}vlx{width}vl")
+
+
+def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    isa, lanes = at_length(SME2, cpu.streaming_bytes), cpu.streaming_bytes // 4
+    families: dict[DType, Callable[[Multiplier], Family]] = {
+        FLOAT32: rows.floats,
+        BFLOAT16: lambda multiplier: rows.bfloat16_products(multiplier, multiplier.native),
+        INT8: lambda multiplier: rows.exact_products(multiplier, multiplier.native),
+    }
+    for element, family in families.items():
+        types = isa, FLOAT32 if element.is_float else INT32, element, element, 4 // element.itemsize
+        yield from _outer_kernels(family(OuterProducts(*types, cycles=1 / lanes)), (2, 2), (1, 4), (4, 1))
+        yield family(VectorProducts(*types)).kernel("gemv", 1, 16, "1x16vl")
+
+    # Weights under float input share those layouts. With few rows, NEON widens them in its registers.
+    single = OuterProducts(isa, FLOAT32, FLOAT32, FLOAT32, cycles=1 / lanes)
+    registers = cpu.streaming_bytes // REGISTER_BYTES
+    few_rows, vectors = neon.fmla(isa, cycles=0.5 * registers), 4 // registers
+    for element in (FLOAT16, BFLOAT16):
+        yield from _outer_kernels(rows.half_weights(single, element), (2, 2))
+        yield rows.half_weights(few_rows, element).kernel("gemv", 1, 2 * vectors)
+    octets = Layout(INT8, lanes, 4)
+    yield from _outer_kernels(rows.quantized_weights(single, octets), (2, 2))
+    yield rows.quantized_weights(few_rows, octets).kernel("gemv", 1, vectors)
+    yield rows.block_products(neon.block_sdot(isa, 0.65 * registers), octets).kernel("hybrid", 2, vectors)
