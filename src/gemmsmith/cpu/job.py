@@ -101,6 +101,8 @@ class Job(Record):
     sums_batch_stride = Field()
 
     prefetch_streams = Field()  # panels per tile, each of which some row tiles fetch ahead; 0 for none
+    prefetch_stream_stride = Field()
+    prefetch_parts = Field()  # the most row tiles that may share one stream
     prefetch_step = Field()  # bytes of a panel that one pass of the inner loop consumes
     prefetch_distance = Field()  # for kernels that stream B
     prefetch_a_bytes = Field()

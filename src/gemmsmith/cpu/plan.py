@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,7 @@ from .runtime.pool import USABLE_SCRATCH
 from .schedule import CLOCK, Schedule, Split, ceil_div
 from .weights import Panels, parameter_records
 
+_MOST_PREFETCH_PARTS = 8
 _STREAM_DISTANCE = 1024  # bytes ahead, in each panel that a kernel reads only once
 
 
@@ -55,11 +56,7 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
             chosen.multiplied,
             direct=kernel.reads_b_in_place,
             indirect=chosen.segments > 1 and not chosen.stage_a,
-            prefetch="streams"
-            if kernel.method.startswith("gemv")
-            else None
-            if kernel.method == "direct"
-            else "shared",
+            prefetch=_prefetch_style(kernel),
         )
         multiply = Strip(multiplier, kernel.rows, kernel.vectors, reading)
     ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")
@@ -92,6 +89,12 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
         pack_b if chosen.pack_b else None,
         ExpandB(multiplier, chosen.weights) if chosen.expand_b else None,
     )
+
+
+def _prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
+    if kernel.method in ("hybrid", "interleaved"):
+        return "shared"
+    return "streams" if kernel.method != "direct" and kernel.multiplier.isa.prefetches_streams else None
 
 
 def _source(term: Placed) -> Source:
@@ -214,8 +217,12 @@ def _b_addressing(schedule: Schedule) -> dict[str, Any]:
         # A short panel ends too soon to look along, so look at the next tile's.
         short = not chosen.pack_b and 0 < panel_stride <= 4 * _STREAM_DISTANCE
         distance = kernel.vectors * panel_stride if short else _STREAM_DISTANCE
-    sharing = problem.packed and kernel.method in ("hybrid", "interleaved")
     depth_per_pass = multiplier.depth_unit(chosen.multiplied) * multiplier.unroll(chosen.multiplied)
+    # A tile's share of the next block is its panels; if B is not packed yet, its columns or one row in each pass.
+    streams, stream_stride = kernel.vectors, panel_stride
+    if not problem.packed:
+        by_rows = placement_of_b(problem.b, problem.n) == "rows"
+        streams, stream_stride = (depth_per_pass, per_k) if by_rows else (schedule.tile_columns, access.step)
     block = problem.block or round_up(problem.k + 1, 1024)
     record_stride = (
         ceil_div(problem.k, block) * chosen.weights.record_bytes
@@ -230,7 +237,9 @@ def _b_addressing(schedule: Schedule) -> dict[str, Any]:
         "parameter_stride": record_stride,
         "parameter_batch_stride": panels * record_stride,
         "sums_batch_stride": panels * layout.width * 8,
-        "prefetch_streams": kernel.vectors if sharing else 0,
+        "prefetch_streams": streams if kernel.method in ("hybrid", "interleaved") else 0,
+        "prefetch_stream_stride": stream_stride,
+        "prefetch_parts": _MOST_PREFETCH_PARTS if problem.packed else 1,
         "prefetch_step": depth_per_pass * per_k,
         "prefetch_distance": distance,
     }

@@ -20,7 +20,7 @@ from .route import placement_of_a, placement_of_b, route
 CLOCK = 3e9
 _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithmetic cut K alike
 _EXACT_DEPTH = 32768  # the most 8-bit products whose sum always fits int32
-_STREAMED_DEPTH = 16  # rows of an unpacked B that are read side by side
+_STREAMED_DEPTH = 8  # rows of an unpacked B that are read side by side
 
 # Bytes per cycle that one core draws from each level, and that all draw from memory together.
 _L2_RATE, _L3_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 12.0, 6.0, 40.0
@@ -204,8 +204,10 @@ class Schedule:
             )
         widening = vectors * multiplier.widening_cycles(self.route.multiplied)
         # Each load takes a little from the multiply pipes even when it is not the limit.
-        return max(rows * vectors * multiplier.cycles + widening, 0.55 * (rows + vectors), 4.0) + 0.06 * (
-            rows + vectors
+        return (
+            max(rows * vectors * multiplier.cycles + widening, 0.55 * (rows + vectors), 4.0)
+            + 0.03 * rows
+            + 0.12 * vectors
         )
 
     def _compute(self, rows: int, columns: int) -> float:

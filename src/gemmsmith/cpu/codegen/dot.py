@@ -87,7 +87,7 @@ class Dots:
         distance = work.job.prefetch_distance
         lines, vectors = round_down(depth, per_line), round_down(depth, lanes)
         with loop(0, lines, per_line) as k:
-            for column in columns if len(columns) >= len(rows) else []:
+            for column in columns if self.isa.prefetches_streams and len(columns) >= len(rows) else []:
                 (column + k * self.element.itemsize + distance).prefetch(1)
             for offset in range(0, per_line, lanes):
                 step(k + offset, None)

@@ -23,6 +23,7 @@ class Isa:
         0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
     )
     looks_up_nibbles: bool = False
+    prefetches_streams: bool = False  # whether asking ahead beats the hardware at data that is read once
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
     def lanes(self, dtype: DType) -> int:

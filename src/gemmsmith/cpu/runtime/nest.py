@@ -32,8 +32,6 @@ from ..job import Work, entry_of
 from ..layout import CACHE_LINE
 from .tables import fill_evenly, fill_rows, fill_window
 
-_MOST_PREFETCH_PARTS = 8
-
 
 def define_task(module: Module) -> Function:
     """`task(work, index, followed)`; `followed` says that this thread expects to run the next index too."""
@@ -235,7 +233,7 @@ class _Prefetcher:
         self._stream, self._part, self._parts, self._part_bytes = (Variable(0) for _ in range(4))
         with when(job.prefetch_streams > 0):
             self._parts.set(
-                minimum(maximum(rows // (job.tile_rows * job.prefetch_streams), 1), _MOST_PREFETCH_PARTS)
+                minimum(maximum(rows // (job.tile_rows * job.prefetch_streams), 1), job.prefetch_parts)
             )
             self._part_bytes.set(job.depth_block * job.b_bytes_per_k // self._parts.value)
             work.ahead_step = job.prefetch_step // self._parts.value
@@ -244,7 +242,7 @@ class _Prefetcher:
         work, job = self._work, self._work.job
         stream, part = self._stream.value, self._part.value
         sharing = part < self._parts.value
-        share = self._upcoming + stream * job.panel_stride + part * self._part_bytes.value
+        share = self._upcoming + stream * job.prefetch_stream_stride + part * self._part_bytes.value
         work.ahead_stride = select(sharing, job.panel_stride, work.b_stride)
         wraps = stream + 1 >= job.prefetch_streams
         self._stream.set(select(wraps, 0, stream + 1))
