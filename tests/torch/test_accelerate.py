@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from gemmsmith.cpu import on_openmp_threads
 from gemmsmith.torch import accelerate, layers, threads
+from tests.support import run_python
 
 
 def mlp():
@@ -241,6 +242,23 @@ def test_it_follows_torch_s_thread_count(monkeypatch):
         torch.set_num_threads(before)
     assert counts == [1, 3]
     assert torch.equal(*results)
+
+
+def test_a_layer_works_after_fork():
+    run_python(
+        """
+        import os, signal, torch
+        from gemmsmith.torch import accelerate
+
+        torch.set_num_threads(2)
+        layer, x = accelerate(torch.nn.Linear(512, 512).eval()), torch.randn(256, 512)
+        expected = layer(x).numpy()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if np.array_equal(layer(x).numpy(), expected) else 1)
+        assert os.wait()[1] == 0
+        """
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,13 @@ raise SystemExit(0 if (result == 768).all() else "the first result is wrong")
 
 def measure_startup(rounds: int) -> Section:
     empty, warm = [], []
-    for _ in range(rounds):
-        with TemporaryDirectory() as cache:
-            empty.append(_first_result_seconds(cache))
-            warm.append(_first_result_seconds(cache))
+    with TemporaryDirectory() as folder:
+        # An installed package has its bytecode, which a checkout may lack. The untimed first run writes it.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        _first_result_seconds(environment, f"{folder}/untimed")
+        for index in range(rounds):
+            empty.append(_first_result_seconds(environment, f"{folder}/kernels{index}"))
+            warm.append(_first_result_seconds(environment, f"{folder}/kernels{index}"))
     figures = (
         Figure("On an empty cache", median(empty), "s", at_most=_EMPTY_CACHE_LIMIT_SECONDS),
         Figure("On a warm cache", median(warm), "s", at_most=_WARM_CACHE_LIMIT_SECONDS),
@@ -34,6 +37,6 @@ def measure_startup(rounds: int) -> Section:
     return Section(STARTUP, "From import to the first result", "128×768×768", figures=figures)
 
 
-def _first_result_seconds(cache: str) -> float:
-    environment = os.environ | {"GEMMSMITH_CACHE_DIR": cache}
+def _first_result_seconds(environment: dict[str, str], cache: str) -> float:
+    environment = environment | {"GEMMSMITH_CACHE_DIR": cache}
     return float(subprocess.check_output([sys.executable, "-c", _PROGRAM], env=environment))

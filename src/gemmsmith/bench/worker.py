@@ -1,6 +1,10 @@
 """The process that one contender runs in: `python -m gemmsmith.bench.worker LIBRARY DESCRIPTOR`."""
 
+import os
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import cycle, islice
@@ -36,7 +40,7 @@ class Service:
 
     def load(self, contender: Contender, shape: Shape, threads: int, options: dict[str, Any]) -> None:
         """Make the operands. Nothing is timed here, so all workers do it at once."""
-        self._contender, self._shape = contender, shape
+        self._contender, self._shape, self._threads = contender, shape, threads
         self._a = random_input(contender.recipe, shape)
         wanted = (contender, replace(shape, m=0), threads, options)
         if wanted != self._loaded:
@@ -85,6 +89,10 @@ class Service:
 
     def time(self, seconds: float) -> float:
         """The median time of a call over about `seconds`, once threads are awake and caches are warm."""
+        with _caller_on_its_own_core(self._threads):
+            return self._median_seconds(seconds)
+
+    def _median_seconds(self, seconds: float) -> float:
         start = perf_counter()
         samples: list[tuple[float, float]] = []
         while not samples or samples[-1][0] < seconds:
@@ -106,6 +114,29 @@ class Service:
 
         set_num_threads(threads)
         return ceilings.multiply_add_rate(arithmetic), ceilings.read_bandwidth()
+
+
+@contextmanager
+def _caller_on_its_own_core(threads: int) -> Iterator[None]:
+    """Linux may wake all threads of a stopped process on one core, and leave them there for a whole round.
+
+    A pool whose threads wait for each other by spinning then runs a hundred times slower than it can.
+    """
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    if threads == 1 or len(cores) < 2:
+        yield
+        return
+    caller, own = threading.get_native_id(), {max(cores)}
+    # Threads that a library has placed itself stay where they are.
+    free = [task for task in map(int, os.listdir("/proc/self/task")) if os.sched_getaffinity(task) == cores]
+    for task in free:
+        os.sched_setaffinity(task, own if task == caller else cores - own)
+    try:
+        yield
+    finally:
+        for task in free:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(task, cores)
 
 
 def copies_to_fill(rotated_bytes: int, weight_bytes: int) -> int:

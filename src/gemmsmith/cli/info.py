@@ -28,14 +28,15 @@ def execute(arguments: argparse.Namespace) -> int:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for name, value in facts.items():
-        for label, fact in value.items() if isinstance(value, dict) else [(name, value)]:
-            table.add_row(label.replace("_", " "), _readable(fact))
+    cpu = facts["cpu"]
+    table.add_row("version", facts["version"])
+    table.add_row("CPU", f"{cpu['name']} ({cpu['architecture']})")
+    table.add_row("instruction sets", ", ".join(cpu["instruction_sets"]))
+    table.add_row(
+        "caches", ", ".join(f"{name.upper()} {size >> 10:,} KiB" for name, size in cpu["caches"].items())
+    )
+    table.add_row("threads", str(facts["threads"]))
+    table.add_row("devices", ", ".join(facts["devices"]))
+    table.add_row(f"{arguments.device} kernels", ", ".join(facts["kernels"]))
     terminal.console().print(table)
     return 0
-
-
-def _readable(fact: Any) -> str:
-    if isinstance(fact, list | tuple):
-        return ", ".join(map(_readable, fact))
-    return f"{fact:,}" if type(fact) is int else str(fact)

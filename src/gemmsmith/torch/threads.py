@@ -1,5 +1,6 @@
 """Calling a layer on torch's own OpenMP threads, which would otherwise spin while ours work."""
 
+import os
 from typing import cast
 
 import torch
@@ -15,7 +16,8 @@ def run_on_torch_threads(layer: gs.Gemm | gs.Conv2d, x: torch.Tensor) -> torch.T
     dtype, threads = x.dtype, torch.get_num_threads()
     # NumPy carries the bits of bfloat16 as integers.
     values = (x.view(torch.uint16) if dtype is torch.bfloat16 else x).numpy()
-    key = (values.shape, values.strides, dtype, threads)
+    # A forked child has no OpenMP threads, and must not reuse its parent's call.
+    key = (values.shape, values.strides, dtype, threads, os.getpid())
     shortcut = layer._shortcuts.get(key)
     if shortcut is None:
         if layer.weights.device != "cpu":
