@@ -147,10 +147,7 @@ def serve(library: str, connection: Connection) -> None:
     """Answer each command with (result, None) or (None, what went wrong), until the other end closes."""
     service = None
     while True:
-        try:
-            command, arguments = connection.recv()
-        except EOFError:
-            return
+        command, arguments = connection.recv()
         try:
             service = service or Service(library)
             reply: tuple[Any, str | None] = getattr(service, command)(*arguments), None
@@ -160,4 +157,5 @@ def serve(library: str, connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Connection(int(sys.argv[2])))
+    with suppress(EOFError, ConnectionError):
+        serve(sys.argv[1], Connection(int(sys.argv[2])))

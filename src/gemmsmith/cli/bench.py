@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--peers",
-        type=lambda text: terminal.words(text.lower()),
+        type=terminal.words,
         metavar="NAME,…",
         help="none, or any of numpy, torch, onnxruntime (default: those installed)",
     )

@@ -52,8 +52,8 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
 
 
 def words(text: str) -> list[str]:
-    """An argument that lists names, with commas between."""
-    return text.replace(",", " ").split()
+    """An argument that lists names, in either case, with commas between."""
+    return text.lower().replace(",", " ").split()
 
 
 def count(text: str) -> int:
