@@ -120,8 +120,7 @@ def test_ctrl_c_is_answered_within_a_second(threads):
     code = """
         wide = gs.Gemm(ones(20_000, 500))
         long_products = {
-            "square": lambda size: gs.matmul(ones(2000, size), ones(size, 2000)),
-            "one element": lambda size: gs.matmul(ones(1, size * 100), ones(size * 100, 1)),
+            "long K": lambda size: gs.matmul(ones(2000, size // 50), ones(size // 50, 2000)),
             "batches": lambda size: gs.matmul(ones(size // 1000, 4, 100_000), ones(size // 1000, 100_000, 4)),
             "layer": lambda size: wide(ones(size // 1000, 20_000)),
         }

@@ -109,6 +109,7 @@ def test_pickles_with_its_geometry():
         ({"padding": "full"}, ValueError, "padding is 'full'.*same"),
         ({"padding": (1, 1, 1, 1)}, ValueError, "padding"),
         ({"bias": np.ones(3)}, ValueError, r"bias has shape \(3,\)"),
+        ({"w": gs.quantize(W), "quantize_input": "block"}, gs.UnsupportedError, "multiple of 32 channels"),
         ({"x": X[0]}, ValueError, "x has shape.*NHWC"),
         ({"x": X.transpose(0, 3, 1, 2)}, ValueError, "x has shape.*C = 3"),
         ({"x": X[:, :, :2]}, ValueError, "x is 2 wide"),

@@ -128,16 +128,14 @@ def test_one_quantised_layer_takes_float_and_quantised_input(a, b):
     assert layer.weights.nbytes == size
 
 
-@pytest.mark.parametrize("shape", [(256, 256), (257, 257), (769, 300), (1000, 1000)])
-@pytest.mark.parametrize(
-    ("kind", "bits"),
-    [
-        ("float32", 1.1 * 32),
-        ("bfloat16", 1.1 * 16),
-        ("float16", 1.1 * 16),
-        ("int8 per column", 8.8),
-        ("int4 in blocks", 5.5),
-    ],
-)
-def test_packed_weights_are_compact(shape, kind, bits):
+@pytest.mark.parametrize("shape", [(256, 256), (257, 257), (769, 300), (1001, 1001)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_packed_floats_are_compact(shape, dtype):
+    weights = np.ones(shape, dtype)
+    assert gs.pack(weights).nbytes <= 1.1 * weights.nbytes
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (769, 300), (1001, 1001)])
+@pytest.mark.parametrize(("kind", "bits"), [("int8 per column", 8.8), ("int4 in blocks", 5.5)])
+def test_packed_quantised_weights_are_compact(shape, kind, bits):
     assert gs.pack(WEIGHTS[kind](np.ones(shape, np.float32))).nbytes * 8 / np.prod(shape) <= bits

@@ -164,6 +164,8 @@ def _legal_geometry(case: Case) -> dict[str, Any]:
     vector = case.batch in ("vector_a", "vector_b")
     if case.entry == "conv":
         changes = {"batch": None, "view": None, "m": max(case.m, 1), "k": max(case.k, 1), "n": max(case.n, 1)}
+        if case.quantize_input == "block":
+            changes["k"] += -changes["k"] % 32  # a block may not straddle two pixels
         changes |= {name: "tensor" for name in ("a_scale", "a_zero") if getattr(case, name)}
         changes |= {name: "column" for name in ("b_scale", "b_zero") if getattr(case, name) == "block"}
     elif vector or (case.view and case.batch in ("b", "cross")):

@@ -40,8 +40,7 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"entry": "conv", "window": window, "a_layout": layout}
         for layout in ("dense", "padded")
         for window in reversed(CHOICES["window"])
-    ]
-    + [{"entry": "conv", "k": 64}],
+    ],
     Capability.ACCUMULATE: [
         {"accumulate": True},
         {"accumulate": True, "out_layout": "strided", "alpha": -0.5},

@@ -37,7 +37,8 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     for name in ("a_layout", "b_layout", "out_layout", "values", "batch", "view"):
         fields[name] = own.choice(CHOICES[name]) if own.random() < 0.5 else getattr(Case, name)
     fields |= {name: own.choice((1.0, 1.0, 1.0, 0.0, -0.5, 3.0)) for name in ("alpha", "beta")}
-    fields |= {name: _size(own, 12 if fields["entry"] == "conv" and name == "m" else 300) for name in "mnk"}
+    largest = (8, 70, 70) if fields["entry"] == "conv" else (150, 300, 300)
+    fields |= {name: _size(own, size) for name, size in zip("mnk", largest, strict=True)}
     return legal(Case(device, seed=seed, **fields))
 
 

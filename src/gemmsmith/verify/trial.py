@@ -148,7 +148,8 @@ class Trial:
 
     def _result_shape(self, a: draw.Shape, b: draw.Shape) -> draw.Shape:
         if self.case.entry == "conv":
-            return self._reference().value.shape
+            one_channel = np.zeros((*a[:-1], 1)), np.zeros((*b[:2], 1, 1))
+            return (*reference.conv2d(*one_channel, **self._geometry).value.shape[:-1], b[-1])
         return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
     def _activation(self) -> Any:
