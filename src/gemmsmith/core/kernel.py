@@ -102,6 +102,13 @@ class Kernel:
     automatic: bool = True  # if not, it runs only when named by `kernel=`
     tile: tuple[int, int, int] = (1, 1, 1)  # M, N and K of its unit of work; tests probe around these
 
+    def takes(self, problem: Problem) -> bool:
+        """Whether it has the problem's types, whatever else the problem needs."""
+        for types in self.types:  # noqa: SIM110  (this runs for the whole table at each new shape)
+            if types.mode is problem.mode and types.cover(problem):
+                return True
+        return False
+
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 

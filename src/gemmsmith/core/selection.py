@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from .errors import UnsupportedError
-from .kernel import Kernel, needs, objections
+from .kernel import Capability, Kernel, needs, objections
 from .problem import Problem
 
 
@@ -33,17 +33,41 @@ class Candidate(NamedTuple):
     estimate: float | None  # seconds; None for a kernel that cannot run the problem
 
 
-@dataclass(frozen=True, repr=False)
 class Explanation:
     """Which kernel a call would run, and why not the others."""
 
-    chosen: str
-    candidates: tuple[Candidate, ...]
-    _title: str
+    def __init__(
+        self, table: Table, problem: Problem, threads: int, chosen: str, arithmetic: str | None, forced: bool
+    ) -> None:
+        self._table, self._problem, self._threads = table, problem, threads
+        self._arithmetic, self._forced = arithmetic, forced
+        self.chosen = chosen
+
+    @cached_property
+    def candidates(self) -> tuple[Candidate, ...]:
+        """The chosen kernel, then the others that can run by their estimate, then the rest."""
+        needed = needs(self._problem)
+        candidates = [self._judge(kernel, needed) for kernel in self._table.kernels()]
+        return tuple(
+            sorted(candidates, key=lambda c: (c.name != self.chosen, c.estimate is None, c.estimate or 0))
+        )
+
+    def _judge(self, kernel: Kernel, needed: list[Capability]) -> Candidate:
+        rejected = next(objections(kernel, self._problem, needed), None)
+        if rejected:
+            return Candidate(kernel.name, rejected, None)
+        if not kernel.automatic and not self._forced:
+            return Candidate(kernel.name, "runs only when named by kernel=", None)
+        if self._arithmetic not in (None, kernel.arithmetic):
+            rejected = "sums in another order, which would change the bits"
+        return Candidate(kernel.name, rejected, self._table.estimate(self._problem, kernel, self._threads))
 
     def __repr__(self) -> str:
         width = max(len(candidate.name) for candidate in self.candidates)
-        lines = [self._title, f"  {'kernel':<{width}}  {'estimate':>12}  verdict"]
+        lines = [
+            f"{self._problem} on {self._table.device}",
+            f"  {'kernel':<{width}}  {'estimate':>12}  verdict",
+        ]
         for name, rejected, estimate in self.candidates:
             time = "" if estimate is None else f"{estimate * 1e6:,.1f} µs"
             verdict = rejected or ("chosen" if name == self.chosen else "slower")
@@ -65,34 +89,22 @@ def find_kernel(table: Table, name: str) -> Kernel:
 def select(
     table: Table, problem: Problem, threads: int, forced: str | None = None
 ) -> tuple[Kernel, Explanation]:
-    needed = needs(problem)
-    kernels = table.kernels()
-    rejected = {kernel: next(objections(kernel, problem, needed), None) for kernel in kernels}
-    able = [kernel for kernel in kernels if rejected[kernel] is None]
+    needed, arithmetic = needs(problem), None
     if forced is not None:
         chosen = find_kernel(table, forced)
-        if rejected[chosen]:
-            raise UnsupportedError(f"kernel {forced!r} cannot run {problem}: it {rejected[chosen]}")
+        for reason in objections(chosen, problem, needed):
+            raise UnsupportedError(f"kernel {forced!r} cannot run {problem}: it {reason}")
     else:
-        rejected.update(
-            {kernel: "runs only when named by kernel=" for kernel in able if not kernel.automatic}
-        )
-        able = [kernel for kernel in able if kernel.automatic]
+        fitting = [kernel for kernel in table.kernels() if kernel.takes(problem)]
+        able = [k for k in fitting if k.automatic and next(objections(k, problem, needed), None) is None]
         if not able:
-            near = [
-                reason for reason in rejected.values() if reason and not reason.startswith("does not take")
-            ]
-            cause = f"the nearest {near[0]}" if near else "none takes these types; device='cpu' takes all"
+            reasons = (reason for kernel in fitting for reason in objections(kernel, problem, needed))
+            cause = next(
+                (f"the nearest {reason}" for reason in reasons),
+                "none takes these types; device='cpu' takes all",
+            )
             raise UnsupportedError(f"no kernel on {table.device} can run {problem}: {cause}")
         arithmetic = table.arithmetic(problem, able)
-        for kernel in able:
-            if arithmetic not in (None, kernel.arithmetic):
-                rejected[kernel] = "sums in another order, which would change the bits"
-    estimates = {kernel: table.estimate(problem, kernel, threads) for kernel in able}
-    if forced is None:
-        chosen = min((kernel for kernel in able if rejected[kernel] is None), key=estimates.__getitem__)
-    ranked = sorted(
-        kernels, key=lambda kernel: (kernel is not chosen, kernel not in estimates, estimates.get(kernel, 0))
-    )
-    candidates = tuple(Candidate(kernel.name, rejected[kernel], estimates.get(kernel)) for kernel in ranked)
-    return chosen, Explanation(chosen.name, candidates, f"{problem} on {table.device}")
+        eligible = (kernel for kernel in able if arithmetic in (None, kernel.arithmetic))
+        chosen = min(eligible, key=lambda kernel: table.estimate(problem, kernel, threads))
+    return chosen, Explanation(table, problem, threads, chosen.name, arithmetic, forced is not None)

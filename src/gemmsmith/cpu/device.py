@@ -21,7 +21,6 @@ from .launch import Team
 from .memory import result_maker
 from .plan import CpuPlan
 from .runtime.entry import runtime
-from .schedule import Schedule
 from .table import CpuTable
 from .weights import Panels, pack_panels
 
@@ -44,7 +43,7 @@ class CpuBackend(CpuTable):
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
-        return CpuPlan(Schedule(self.cpu, problem, kernel), self._team(threads))
+        return CpuPlan(self.schedule(problem, kernel), self._team(threads))
 
     def _team(self, count: int) -> Team:
         return Team(runtime(self.driver_isa), count)

@@ -42,7 +42,9 @@ def load(unit: Unit) -> dict[str, int]:
 
 def assembly_of(unit: Unit) -> str:
     with _lock:
-        text: str = _target(unit.isa).emit_assembly(_optimised(unit))
+        machine = _target(unit.isa)
+        machine.set_asm_verbosity(True)  # so that spills are marked
+        text: str = machine.emit_assembly(_optimised(unit))
     return text
 
 
@@ -105,7 +107,7 @@ def _target(isa: Isa) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         triple = f"{isa.architecture}-unknown-linux-gnu"
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *isa.tuning))
     return llvm.Target.from_triple(triple).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )

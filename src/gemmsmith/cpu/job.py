@@ -104,8 +104,8 @@ class Job(Record):
     prefetch_stream_stride = Field()
     prefetch_parts = Field()  # the most row tiles that may share one stream
     prefetch_step = Field()  # bytes of a panel that one pass of the inner loop consumes
-    prefetch_distance = Field()  # for kernels that stream B
-    prefetch_a_bytes = Field()
+    prefetch_out_rows = Field()  # of the result in each pass, for a kernel that fetches them
+    prefetch_distance = Field()  # from one tile to the next, for a kernel that fetches it; else 0
 
     a_itemsize = Field()
     staged_stride = Field()
@@ -144,7 +144,7 @@ class Job(Record):
     fused_clamp = Field()
 
     def term(self, name: str) -> Access:
-        return Access(self.terms.address + TERM_NAMES.index(name) * Access.size)
+        return Access(self.terms.read(TERM_NAMES.index(name) * Access.size, None), self.hoisted)
 
 
 class Work(Record):
@@ -184,11 +184,10 @@ class Work(Record):
 
     @property
     def job(self) -> Job:
-        return Job(self.job_address)
+        return Job(self.job_address, self.hoisted)
 
     def operand(self, name: str) -> Value:
-        address: Value = (self.operands + 8 * OPERANDS.index(name)).load(PTR)
-        return address
+        return Record(self.operands, self.hoisted).read(8 * OPERANDS.index(name), PTR)
 
     def term_row(self, name: str, row: Value | None) -> Value:
         """Where a term's row starts in this batch; pass None for a term that is the same in every row."""

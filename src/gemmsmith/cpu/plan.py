@@ -35,7 +35,6 @@ from .schedule import CLOCK, Schedule, Split, ceil_div
 from .weights import Panels, parameter_records
 
 _MOST_PREFETCH_PARTS = 8
-_STREAM_DISTANCE = 1024  # bytes ahead, in each panel that a kernel reads only once
 
 
 class Units(NamedTuple):
@@ -94,7 +93,8 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
 def _prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
     if kernel.method in ("hybrid", "interleaved"):
         return "shared"
-    return "streams" if kernel.method != "direct" and kernel.multiplier.isa.prefetches_streams else None
+    narrow = kernel.layout.element.bits <= 8
+    return "streams" if kernel.method == "gemv" and narrow and kernel.multiplier.in_registers else None
 
 
 def _source(term: Placed) -> Source:
@@ -198,7 +198,6 @@ def _nest(schedule: Schedule, split: Split) -> dict[str, Any]:
         "stage_rows": round_up(96 if transposing else 1, schedule.tile_rows),
         "wide": problem.epilogue.total is INT64 and problem.mode is Mode.EXACT,
         "a_itemsize": problem.a.dtype.itemsize,
-        "prefetch_a_bytes": schedule.prefetch_a_bytes,
     }
 
 
@@ -210,19 +209,16 @@ def _b_addressing(schedule: Schedule) -> dict[str, Any]:
         panel_stride, per_k = problem.layout.panel_bytes(problem.k), layout.bytes_per_k
     else:
         panel_stride, per_k = access.step * layout.width, access.rows.stride
-    distance = 0
-    if kernel.method == "gemv_direct":
-        distance = schedule.depth_block * per_k
-    elif kernel.method in ("gemv", "dot"):
-        # A short panel ends too soon to look along, so look at the next tile's.
-        short = not chosen.pack_b and 0 < panel_stride <= 4 * _STREAM_DISTANCE
-        distance = kernel.vectors * panel_stride if short else _STREAM_DISTANCE
     depth_per_pass = multiplier.depth_unit(chosen.multiplied) * multiplier.unroll(chosen.multiplied)
     # A tile's share of the next block is its panels; if B is not packed yet, its columns or one row in each pass.
     streams, stream_stride = kernel.vectors, panel_stride
     if not problem.packed:
         by_rows = placement_of_b(problem.b, problem.n) == "rows"
         streams, stream_stride = (depth_per_pass, per_k) if by_rows else (schedule.tile_columns, access.step)
+    # The hardware keeps up with long panels, but loses time at the start of each short one.
+    distance = kernel.vectors * panel_stride
+    if _prefetch_style(kernel) != "streams" or not problem.packed or distance > schedule.l1:
+        distance = 0
     block = problem.block or round_up(problem.k + 1, 1024)
     record_stride = (
         ceil_div(problem.k, block) * chosen.weights.record_bytes
@@ -240,8 +236,11 @@ def _b_addressing(schedule: Schedule) -> dict[str, Any]:
         "prefetch_streams": streams if kernel.method in ("hybrid", "interleaved") else 0,
         "prefetch_stream_stride": stream_stride,
         "prefetch_parts": _MOST_PREFETCH_PARTS if problem.packed else 1,
-        "prefetch_step": depth_per_pass * per_k,
+        "prefetch_step": depth_per_pass * per_k * (kernel.vectors if distance else 1),
         "prefetch_distance": distance,
+        "prefetch_out_rows": ceil_div(
+            schedule.tile_rows * depth_per_pass, max(min(problem.k, schedule.depth_block), 1)
+        ),
     }
 
 

@@ -6,11 +6,11 @@ Costs are in cycles of a nominal 3 GHz core. They need only rank kernels and spl
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 from ..core.problem import Problem
 from .codegen.blocks import BLOCK_BYTES
-from .codegen.output import WIDEST_SPAN
 from .codegen.stage_a import STAGING_SLACK
 from .kernel import CpuKernel
 from .layout import CACHE_LINE, round_up
@@ -20,6 +20,7 @@ from .route import placement_of_a, placement_of_b, route
 CLOCK = 3e9
 _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithmetic cut K alike
 _EXACT_DEPTH = 32768  # the most 8-bit products whose sum always fits int32
+_WIDEST_CHUNK = 4096
 _STREAMED_DEPTH = 8  # rows of an unpacked B that are read side by side
 
 # Bytes per cycle that one core draws from each level, and that all draw from memory together.
@@ -46,15 +47,11 @@ class Split(NamedTuple):
     cycles: float  # in all, on the slowest thread
 
 
-def estimate(cpu: Cpu, problem: Problem, kernel: CpuKernel, threads: int) -> float:
-    return 0.0 if problem.empty else Schedule(cpu, problem, kernel).grid(threads).cycles / CLOCK
-
-
 class Schedule:
     def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel) -> None:
         self.problem, self.kernel, self.route = problem, kernel, route(problem, kernel)
         self._l2 = cpu.caches.l2 // cpu.threads_per_core
-        self._l3 = cpu.caches.l3
+        self.l1, self._l3 = cpu.caches.l1, cpu.caches.l3
         multiplier, multiplied = self.route.multiplier, self.route.multiplied.layout
         self.tile_rows, self.tile_columns = kernel.tile[:2]
         self.depth_block = self._cut_depth()
@@ -71,19 +68,19 @@ class Schedule:
         self._a_row_bytes = self.blocks * self.staged_block_bytes
 
         # A quarter of L2, since the next block is fetched into it while A and the result pass through.
-        budget = min(self._l2, 2 << 20) // 4 * 8 // (depth * multiplied.element.bits)
-        widest = WIDEST_SPAN if problem.m <= 8 or kernel.method == "gemv_direct" else WIDEST_SPAN // 4
+        budget = min(self._l2, 1 << 20) // 4 * 8 // (depth * multiplied.element.bits)
+        widest = _WIDEST_CHUNK if problem.m <= 8 or kernel.method == "gemv_direct" else _WIDEST_CHUNK // 4
         if kernel.method in ("gemv", "dot") and not self.route.pack_b and self.blocks > 1:
             budget = 0  # finish each column before starting the next, so that B is read in long runs
         self.chunk = max(1, min(budget, widest) // self.tile_columns) * self.tile_columns
         # Half of L1 holds the sums that the output stage reads.
         span = cpu.caches.l1 // 3 // (self.tile_rows * problem.sums.itemsize)
+        if not multiplier.in_registers:
+            span = 0  # a tile unit works on while the vector pipes finish its last tile
         whole = self.route.fused or kernel.method == "gemv_direct"
         self.span = (
             self.chunk if whole else min(self.chunk, max(1, span // self.tile_columns) * self.tile_columns)
         )
-        a_bytes = problem.m * self._a_row_bytes
-        self.prefetch_a_bytes = min(self.staged_block_bytes, 4 * CACHE_LINE) if a_bytes > self._l2 // 2 else 0
 
     def staged_stride(self, blocks: int) -> int:
         """An odd number of lines, so that a tile's rows fall in different cache sets."""
@@ -130,10 +127,14 @@ class Schedule:
             )
         return max(1, min(limits) // self.tile_rows) * self.tile_rows
 
+    @cached_property
+    def _alone(self) -> float:
+        return self._region(self.problem.m, self.problem.n, 1) * self.problem.batches
+
     def grid(self, threads: int) -> Split:
         """The quickest way to give each thread one region."""
         problem = self.problem
-        alone = self._region(problem.m, problem.n, 1) * problem.batches
+        alone = self._alone
         best = Split(1, problem.batches, 1, 1, False, alone + _CALL)
         threads = min(threads, int(alone / _CYCLES_PER_THREAD))
         if threads < 2:

@@ -14,7 +14,7 @@ from .isa.base import Isa
 from .kernel import CpuKernel
 from .layout import Layout
 from .machine import Cpu
-from .schedule import estimate
+from .schedule import CLOCK, Schedule
 
 
 class Level(NamedTuple):
@@ -66,13 +66,23 @@ class CpuTable:
         self.instruction_sets = [level.isa.name for level in levels]
         self.driver_isa: Isa = _DRIVER_ISAS.get(cpu.architecture, generic.GENERIC)
         self._kernels = tuple(kernel for level in levels for kernel in level.kernels(cpu))
+        self._schedules: tuple[Problem | None, dict[CpuKernel, Schedule]] = None, {}
 
     def kernels(self) -> Sequence[CpuKernel]:
         return self._kernels
 
     def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
         assert isinstance(kernel, CpuKernel)
-        return estimate(self.cpu, problem, kernel, threads)
+        return 0.0 if problem.empty else self.schedule(problem, kernel).grid(threads).cycles / CLOCK
+
+    def schedule(self, problem: Problem, kernel: CpuKernel) -> Schedule:
+        """Selection and planning ask for the same ones in turn, so the latest problem's are kept."""
+        latest, schedules = self._schedules
+        if latest is not problem:
+            self._schedules = latest, schedules = problem, {}
+        if kernel not in schedules:
+            schedules[kernel] = Schedule(self.cpu, problem, kernel)
+        return schedules[kernel]
 
     def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> str:
         if problem.packed and not problem.block:

@@ -67,6 +67,9 @@ class _Prepared(NamedTuple):
     resident: bool  # nothing has to travel to the device
 
 
+_SHARED: dict[Hashable, _Prepared] = {}
+
+
 def choose(call: Call) -> Choice:
     """Validate a call and select its kernel, without running or moving anything."""
     a, b, out, accumulate, options, _, window = call
@@ -100,9 +103,7 @@ def choose(call: Call) -> Choice:
     except UnsupportedError:
         forced = None if options.kernel is None else find_kernel(backend, options.kernel)
         promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER) and problem.sums is not problem.b.dtype
-        fitting = [
-            k for k in ([forced] if forced else backend.kernels()) if any(t.cover(problem) for t in k.types)
-        ]
+        fitting = [k for k in ([forced] if forced else backend.kernels()) if k.takes(problem)]
         if not isinstance(b, Packed) or not fitting or not (forced or promoted):
             raise
     # A named kernel, or an `a` that promotes the weights to a wider type, can need a second layout.
@@ -171,7 +172,7 @@ class Site:
         key = (array.spec, scaling and scaling.form, out and out.spec, accumulate, form, device, window)
         prepared = self._prepared.get(key)
         if prepared is None or prepared.revision != prepared.backend.revision():
-            prepared = remember(self._prepared, key, _prepare(call))
+            prepared = remember(self._prepared, key, _prepare(call, key if form else (key, form_of(call))))
         backend, _, problem, plan, resident = prepared
         if out is not None and out.on_host and not out.handle.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array")
@@ -258,12 +259,18 @@ def read_out(out: Any) -> Array | None:
     return array
 
 
-def _prepare(call: Call) -> _Prepared:
+def _prepare(call: Call, key: Hashable) -> _Prepared:
+    """A plan holds no weights, so a model's layers of one shape share it."""
+    shared = _SHARED.get(key)
+    if shared is not None and shared.revision == shared.backend.revision():
+        return shared
     backend, problem, kernel, _, threads, revision = choose(call)
     arrays = [call.a.array, call.out, None if isinstance(call.b, Packed) else call.b.array]
     resident = backend.device == "cpu" or not any(array.on_host for array in arrays if array)
     plan = None if problem.empty else backend.plan(problem, kernel, threads)
-    return _Prepared(backend, revision, problem, plan, resident)
+    prepared = _Prepared(backend, revision, problem, plan, resident)
+    own_variant = isinstance(call.b, Packed) and problem.layout != call.b._storage.layout
+    return prepared if own_variant else remember(_SHARED, key, prepared)
 
 
 def _first_on_device(call: Call) -> Array | None:

@@ -84,11 +84,8 @@ class Dots:
             outer_product(sums, a, b, multiplier.multiply_add)
 
         depth, per_line = work.depth, max(lanes, CACHE_LINE // self.element.itemsize)
-        distance = work.job.prefetch_distance
         lines, vectors = round_down(depth, per_line), round_down(depth, lanes)
         with loop(0, lines, per_line) as k:
-            for column in columns if self.isa.prefetches_streams and len(columns) >= len(rows) else []:
-                (column + k * self.element.itemsize + distance).prefetch(1)
             for offset in range(0, per_line, lanes):
                 step(k + offset, None)
         if per_line > lanes:

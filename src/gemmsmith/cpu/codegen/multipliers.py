@@ -164,8 +164,9 @@ class Multiplier:
         weights = tile.reading.weights
         group = weights.layout.group
         # A tall tile has no registers to spare for stored units, so it reads them again for each part.
+        # Reading that way also stops LLVM from hoisting loads to pair them, while runs of A are held.
         needed = (tile.rows + 1) * tile.vectors + min(tile.rows, tile.vectors) + 2
-        again = group > self.depth and needed > self.isa.registers
+        again = (group > self.depth or self.a_by_lane) and needed > self.isa.registers
         held: dict[tuple[int, int], Value] = {}
         readers = [self.read_row(tile.a(row) + k * self.a.itemsize, count) for row in range(tile.rows)]
         for offset in range(0, count, self.depth):

@@ -7,13 +7,11 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, DType
 from ...core.epilogue import Epilogue, column_offset, finish, row_offset
-from ..ir import F32, I64, PTR, Module, Value, constant, give, loop, select, stack, type_of, when
+from ..ir import F32, I64, PTR, Module, Value, Variable, constant, give, loop, select, type_of, when
 from ..isa.base import Isa
 from ..job import Work, entry_of
 from .maths import VectorMath
 from .vectors import convert, in_order, load_lanes, round_down, storage_type, store_lanes
-
-WIDEST_SPAN = 4096
 
 
 class Source(NamedTuple):
@@ -38,96 +36,102 @@ class Output:
 
     def build(self, module: Module) -> None:
         with module.function("finish", PTR, exported=True) as function:
-            work = Work(function.arguments[0])
-            stage = _Stage(self, work)
-            with loop(0, work.rows) as row:
-                stage.finish_row(row)
+            work = Work(function.arguments[0], hoisted=True)
+            _Stage(self, work).emit()
 
 
 class _Stage:
-    """Emits one `Output`, and serves as its `Inputs`."""
+    """Emits one `Output`, and serves as its `Inputs`.
+
+    It takes a few vectors of columns at a time down all the rows, so that what depends only on the column
+    stays in registers.
+    """
 
     def __init__(self, output: Output, work: Work) -> None:
         self._output, self._work, self._math = output, work, VectorMath(output.isa)
         self._epilogue, self._total = output.epilogue, type_of(output.epilogue.total)
         self._sources = dict(output.terms)
-        self._column, self._columns = work.column, work.columns
         self._lanes = output.isa.lanes(FLOAT32)
-        self._starts: dict[str, Value] = {}
-        self._constants: dict[str, Value] = {}
-        self._offset = constant(I64, 0)
-        self._width, self._partial = self._lanes, False
-        job = work.job
-        self._scalars = {
-            name: getattr(job, name) for name in ("alpha", "beta", "first", "second", "out_zero")
-        }
-        self._sums, self._sums_stride = work.sums, job.sums_stride
-        if self._epilogue.total is INT64 and output.sums is not INT64:
-            self._add_into_int64()
-        for name, source in output.terms:
-            if not source.by_row:
-                self._locate(name, None)
-        self._column_terms = self._prepare_column_terms()
+        self._sums, self._sums_stride = work.sums, work.job.sums_stride
+        # The vector being emitted: its terms, its first column, its lanes, and how many of them are live.
+        self._terms: dict[str, Value] = {}
+        self._column = self._out = work.column
+        self._width = self._lanes
+        self._live: Value | None = None
 
     def term(self, name: str) -> Value:
-        if name in self._constants:
-            return self._constants[name].splat(self._width)
-        return self._read(self._starts[name], self._sources[name], self._work.job.term(name).step)
+        value = self._terms[name]
+        return value if value.type.lanes else value.splat(self._width)
 
     def scalar(self, name: str, dtype: DType) -> Value:
-        value: Value = self._scalars[name].to(type_of(dtype))
-        return value
+        value: Value = getattr(self._work.job, name)
+        return value.to(type_of(dtype))
 
     def previous(self) -> Value:
-        return self._read(self._starts["out"], self._output.out, self._work.job.out.step)
+        return self._read(self._out, self._output.out, self._work.job.out.step)
 
-    def finish_row(self, row: Value) -> None:
-        work, output = self._work, self._output
-        for name, source in output.terms:
-            if source.by_row:
-                self._locate(name, work.row + row)
-        if self._epilogue.a_scale and "a_scale" not in self._sources:
-            self._constants["a_scale"] = (work.row_scales + row * 4).load(F32)
-        self._starts["out"] = entry_of(work.out_rows, row) + self._column * work.job.out.step
-        sums = self._sums + row * self._sums_stride
-        row_sum = (work.row_sums + row * 8).load(I64).to(self._total)
+    def emit(self) -> None:
+        work, epilogue = self._work, self._epilogue
+        if epilogue.total is INT64 and self._output.sums is not INT64:
+            self._add_into_int64()
+        starts = {name: work.term_row(name, None) for name in self._sources}
         # Several vectors at a time hide the latency of a long activation.
-        scalar_calls = output.epilogue.total.bits == 64 or output.epilogue.result.bits == 64
-        widest = self._lanes * (1 if scalar_calls else output.isa.registers // 8)
+        long = epilogue.activation not in (None, "clamp") and self._output.isa.registers > 16
+        vectors = (1,) if 64 in (epilogue.total.bits, epilogue.result.bits) else (4, 2, 1) if long else (2, 1)
         start = constant(I64, 0)
-        for width in dict.fromkeys((widest, self._lanes)):
-            stop = round_down(self._columns, width)
+        for width in (count * self._lanes for count in vectors):
+            stop = round_down(work.columns, width)
             with loop(start, stop, width) as offset:
-                self._aim(offset, width, False)
-                self._finish_vector(sums, row_sum)
+                self._finish_columns(starts, offset, width, None)
             start = stop
-        with when(start < self._columns):
-            self._aim(start, self._lanes, True)
-            self._finish_vector(sums, row_sum)
+        with when(start < work.columns):
+            self._finish_columns(starts, start, self._lanes, work.columns - start)
 
-    def _aim(self, offset: Value, width: int, partial: bool) -> None:
-        self._offset, self._width, self._partial = offset, width, partial
-
-    def _finish_vector(self, sums: Value, row_sum: Value) -> None:
-        out = self._output.out
-        x = (sums + self._offset * self._total.size).load(self._total * self._width)
-        a_zero, b_zero = self._zero_point("a_zero"), self._zero_point("b_zero")
-        if self._column_terms is not None:
-            column = (self._column_terms + self._offset * self._total.size).load(x.type)
-            x = x + (column_offset(column, a_zero) if self._a_zero_by_row else column)
-        if b_zero is not None:
-            x = x + row_offset(self._work.job.k.to(self._total), row_sum, a_zero, b_zero)
-        result = in_order(finish(self._math, self._epilogue, x, self), out.swapped)
-        address, step = self._place(self._starts["out"], out, self._work.job.out.step)
-        store_lanes(self._output.isa, address, result, self._live_lanes, step)
-
-    @property
-    def _a_zero_by_row(self) -> bool:
-        return "a_zero" in self._sources and self._sources["a_zero"].by_row
-
-    @property
-    def _live_lanes(self) -> Value | None:
-        return self._columns - self._offset if self._partial else None
+    def _finish_columns(
+        self, starts: dict[str, Value], offset: Value, width: int, live: Value | None
+    ) -> None:
+        work, job, out, total = self._work, self._work.job, self._output.out, self._total
+        self._column, self._width, self._live = work.column + offset, width, live
+        by_row = [name for name, source in self._sources.items() if source.by_row]
+        self._terms = {
+            name: self._read(starts[name], source, job.term(name).step)
+            for name, source in self._sources.items()
+            if name not in by_row
+        }
+        epilogue, column_sum, column_term = self._epilogue, None, None
+        if self._output.shifts and (self._output.shifts[0] or "a_zero" in self._sources):
+            column_sum = (work.column_sums + offset * 8).load(I64 * width).to(total)
+        if column_sum is not None and "a_zero" not in by_row:
+            column_term, column_sum = column_offset(column_sum, self._zero_point("a_zero")), None
+            if epilogue.bias == "sum" and "bias" not in by_row:
+                column_term, epilogue = (
+                    column_term + self.term("bias").to(total),
+                    epilogue._replace(bias=None),
+                )
+        sums = Variable(self._sums + offset * total.size)
+        with loop(0, work.rows) as row:
+            for name in by_row:
+                access = job.term(name)
+                self._terms[name] = self._read(
+                    starts[name] + access.rows.offset(work.row + row), self._sources[name], access.step
+                )
+            if epilogue.a_scale and "a_scale" not in self._sources:
+                self._terms["a_scale"] = (work.row_scales + row * 4).load(F32)
+            x, a_zero, b_zero = (
+                sums.value.load(total * width),
+                self._zero_point("a_zero"),
+                self._zero_point("b_zero"),
+            )
+            if column_term is not None or column_sum is not None:
+                x = x + (column_offset(column_sum, a_zero) if column_term is None else column_term)
+            if b_zero is not None:
+                row_sum = (work.row_sums + row * 8).load(I64).to(total)
+                x = x + row_offset(job.k.to(total), row_sum, a_zero, b_zero)
+            self._out = entry_of(work.out_rows, row)
+            result = in_order(finish(self._math, epilogue, x, self), out.swapped)
+            address, step = self._place(self._out, out, job.out.step)
+            store_lanes(self._output.isa, address, result, live, step)
+            sums.add(self._sums_stride)
 
     def _zero_point(self, name: str) -> Value | None:
         """A zero point as the kernel saw it; a scalar where it can be, so that its products are too."""
@@ -136,44 +140,15 @@ class _Stage:
         shift = self._output.shifts[name == "b_zero"]
         if name not in self._sources:
             return constant(self._total, shift) if shift else None
-        shifted: Value = (self._constants[name] if name in self._constants else self.term(name)).to(
-            self._total
-        ) + shift
+        shifted: Value = self._terms[name].to(self._total) + shift
         return shifted
-
-    def _prepare_column_terms(self) -> Value | None:
-        """Work out once for all the rows what A's zero point, and a bias with it, adds to each column."""
-        if self._output.shifts is None or not (self._output.shifts[0] or "a_zero" in self._sources):
-            return None
-        buffer = stack(WIDEST_SPAN * self._total.size)
-        with_bias = (
-            self._epilogue.bias == "sum" and not self._a_zero_by_row and not self._sources["bias"].by_row
-        )
-
-        def prepare(offset: Value, partial: bool) -> None:
-            self._aim(offset, self._lanes, partial)
-            terms = (self._work.column_sums + offset * 8).load(I64 * self._lanes).to(self._total)
-            if not self._a_zero_by_row:
-                terms = column_offset(terms, self._zero_point("a_zero"))
-            if with_bias:
-                terms = terms + self.term("bias").to(self._total)
-            (buffer + offset * self._total.size).store(terms)
-
-        whole = round_down(self._columns, self._lanes)
-        with loop(0, whole, self._lanes) as offset:
-            prepare(offset, False)
-        with when(whole < self._columns):
-            prepare(whole, True)
-        if with_bias:
-            self._epilogue = self._epilogue._replace(bias=None)
-        return buffer
 
     def _add_into_int64(self) -> None:
         """Add this block's int32 sums to the totals, which lie like them at twice the size."""
         work, job = self._work, self._work.job
         place = self._sums.to(I64) - (work.address + job.sums_at).to(I64)
         totals, stride = work.address + job.wide_at + place * 2, self._sums_stride * 2
-        with loop(0, work.rows) as row, loop(0, self._columns, self._lanes) as offset:
+        with loop(0, work.rows) as row, loop(0, work.columns, self._lanes) as offset:
             block = (self._sums + row * self._sums_stride + offset * 4).load(
                 type_of(self._output.sums) * self._lanes
             )
@@ -183,23 +158,19 @@ class _Stage:
             give()
         self._sums, self._sums_stride = totals, stride
 
-    def _locate(self, name: str, row: Value | None) -> None:
-        source, start = self._sources[name], self._work.term_row(name, row)
-        if source.columns == "same":
-            self._constants[name] = self._widened(start.load(storage_type(source.dtype)), source)
-        else:
-            self._starts[name] = start + self._column * self._work.job.term(name).step
-
-    def _place(self, start: Value, source: Source, step: Value) -> tuple[Value, Value | None]:
+    def _place(self, row: Value, source: Source, step: Value) -> tuple[Value, Value | None]:
+        """The address of the current columns in a row, and their stride unless they are contiguous."""
         if source.columns == "contiguous":
-            return start + self._offset * source.dtype.itemsize, None
-        return start + self._offset * step, step
+            return row + self._column * source.dtype.itemsize, None
+        return row + self._column * step, step
 
-    def _read(self, start: Value, source: Source, step: Value) -> Value:
-        address, stride = self._place(start, source, step)
-        type = storage_type(source.dtype) * self._width
-        return self._widened(load_lanes(self._output.isa, address, type, self._live_lanes, stride), source)
-
-    def _widened(self, stored: Value, source: Source) -> Value:
+    def _read(self, row: Value, source: Source, step: Value) -> Value:
+        """A scalar, if the columns all have the same value."""
+        type = storage_type(source.dtype)
+        if source.columns == "same":
+            stored = row.load(type)
+        else:
+            address, stride = self._place(row, source, step)
+            stored = load_lanes(self._output.isa, address, type * self._width, self._live, stride)
         target = FLOAT32 if source.dtype in (FLOAT16, BFLOAT16) else source.dtype
         return convert(self._output.isa, in_order(stored, source.swapped), source.dtype, target)

@@ -58,7 +58,7 @@ class PackB:
     def build(self, module: Module) -> None:
         layout = self.layout
         with module.function("pack_b", PTR, exported=True) as function:
-            work = Work(function.arguments[0])
+            work = Work(function.arguments[0], hoisted=True)
             if self.placement == "columns":
                 self._pack_columns(work)
             else:
@@ -211,7 +211,7 @@ class ExpandB:
         multiplier, weights, layout = self.multiplier, self.weights, self.weights.layout
         step = multiplier.depth_unit(weights)
         with module.function("expand_b", PTR, exported=True) as function:
-            work = Work(function.arguments[0])
+            work = Work(function.arguments[0], hoisted=True)
             with loop(0, work.columns, layout.width) as column:
                 panel = column // layout.width
                 source, target = work.b_source + panel * work.b_source_stride, work.b + panel * work.b_stride

@@ -69,7 +69,7 @@ class StageA:
 
     def build(self, module: Module) -> None:
         with module.function("stage_a", PTR, exported=True) as function:
-            work = Work(function.arguments[0])
+            work = Work(function.arguments[0], hoisted=True)
             transposed = self._transpose_whole_vectors(work) if self.placement == "columns" else None
             with loop(0, work.rows) as row:
                 self._stage_row(work, row, transposed)

@@ -24,7 +24,8 @@ class Reading(NamedTuple):
     weights: Format
     direct: bool = False  # B is the caller's own array, whose rows are a run-time stride apart
     indirect: bool = False  # A is a table of segments
-    # "shared": the row tiles that reuse a block of B share out fetching the next. "streams": B is read once.
+    # "shared": the row tiles that reuse a block of B share out fetching the next.
+    # "streams": B is read once, and each tile fetches the whole of the next.
     prefetch: Literal["shared", "streams"] | None = None
 
 
@@ -81,10 +82,10 @@ class Tile:
         self.parameters = Parameters(self.work, weights, self.column) if weights.record_bytes else None
         self._bytes_per_k = self.work.job.b_bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
         self._ahead, self._ahead_step = Variable(self.ahead), self.work.ahead_step
-        self._distance = self.ahead.to(self.column.type) - self.panels[0].to(self.column.type)
         self._a: list[Value] = []
         self._b = list(self.panels)
         self._first_row: Value | int = 0
+        self.staged_stride = self.work.job.staged_stride  # read here, outside the loop over K
 
     def single_row(self, row: Value) -> Tile:
         """One row, known only at run time, for storing its sums."""
@@ -147,19 +148,10 @@ class Tile:
                 body(k)
 
     def _prefetch(self, k: Value, depth: int) -> None:
-        layout = self.reading.weights.layout
-        lines = range(0, depth * layout.bytes_per_k, CACHE_LINE)
-        if self.reading.prefetch == "shared":
-            for line in lines:
-                (self._ahead.value + line).prefetch(2)
-            self._ahead.add(self._ahead_step)
-        elif self.reading.prefetch == "streams" and self.reading.direct:
-            for row in range(depth):
-                for line in range(0, self.vectors * layout.bytes_per_k, CACHE_LINE):
-                    (self.b(0, k + row) + self._distance + line).prefetch(2)
-        elif self.reading.prefetch == "streams":
-            for vector in range(self.vectors):
-                for line in lines:
-                    (self.b(vector, k) + self._distance + line).prefetch(1)
-                if self.parameters and self.reading.weights.scaled:
-                    (self.parameters.address(vector) + (self._distance >> 2)).prefetch(1)
+        if self.reading.prefetch is None:
+            return
+        streaming = self.reading.prefetch == "streams"
+        consumed = depth * self.reading.weights.layout.bytes_per_k * (self.vectors if streaming else 1)
+        for line in range(0, consumed, CACHE_LINE):
+            (self._ahead.value + line).prefetch(1 if streaming else 2)
+        self._ahead.add(self._ahead_step)

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+from .text import body
 from .types import F64, I64, Type
 from .values import Operand, Value, coerce
 
@@ -19,8 +20,26 @@ class Record:
     members: ClassVar[dict[str, Field | Nested[Any]]] = {}
     fixed: ClassVar[bool] = False  # generated code never writes it
 
-    def __init__(self, address: Value) -> None:
+    def __init__(self, address: Value, hoisted: bool = False) -> None:
+        """A `hoisted` record, which the function does not change, is read on entry and never again in a loop."""
         self.address = address
+        self.hoisted = hoisted
+
+    def read(self, offset: int, type: Type | None) -> Value:
+        """The value at `offset`, or with no type its address."""
+
+        def emit() -> Value:
+            address: Value = self.address + offset
+            return address if type is None else address.load(type, fixed=self.fixed)
+
+        if not self.hoisted:
+            return emit()
+        text, key = body(), (self.address.name, offset, type.text if type else "")
+        if key not in text.hoisted:
+            with text.at_entry():
+                text.hoisted[key] = emit()
+        value: Value = text.hoisted[key]
+        return value
 
     def __init_subclass__(cls) -> None:
         cls.members = {
@@ -61,8 +80,7 @@ class Field:
         self.type = type
 
     def __get__(self, record: Record, owner: type) -> Value:
-        address: Value = record.address + self.offset
-        return address.load(self.type, fixed=record.fixed)
+        return record.read(self.offset, self.type)
 
     def __set__(self, record: Record, value: Operand) -> None:
         (record.address + self.offset).store(coerce(value, self.type))
@@ -78,4 +96,4 @@ class Nested(Generic[_Inner]):
         self.size = record.size * count
 
     def __get__(self, record: Record, owner: type) -> _Inner:
-        return self.record(record.address + self.offset)
+        return self.record(record.read(self.offset, None), record.hoisted)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 
 class Body:
@@ -11,6 +14,7 @@ class Body:
         self.allocations: list[str] = []  # kept in the entry block, where LLVM promotes them to registers
         self.lines: list[str] = []
         self._names = 0
+        self.hoisted: dict[tuple[str, int, str], Any] = {}  # by address, offset and type
 
     def fresh(self, prefix: str = "%v") -> str:
         self._names += 1
@@ -25,6 +29,15 @@ class Body:
         name = self.fresh()
         self.allocations.append(f"{name} = alloca {what}, align {alignment}")
         return name
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit into the entry block, where only the arguments and what came from them there exist."""
+        lines, self.lines = self.lines, self.allocations
+        try:
+            yield
+        finally:
+            self.lines = lines
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")

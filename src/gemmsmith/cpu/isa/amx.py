@@ -10,7 +10,24 @@ from ...core.dtypes import BFLOAT16, BYTES, FLOAT32, INT8, INT32, UINT8, DType
 from .. import kernel as rows
 from ..codegen.multipliers import Multiplier
 from ..codegen.tile import Sums, Tile
-from ..ir import I8, I64, PTR, U8, VOID, Module, Value, branch, call, constant, loop, stack
+from ..ir import (
+    I8,
+    I64,
+    PTR,
+    U8,
+    VOID,
+    Module,
+    Value,
+    Variable,
+    branch,
+    call,
+    constant,
+    loop,
+    minimum,
+    select,
+    stack,
+)
+from ..job import entry_of
 from ..kernel import CpuKernel
 from ..layout import Format, Layout
 from ..machine import Cpu
@@ -78,7 +95,21 @@ class TileProducts(Multiplier):
                 for number in places:
                     _tile_call("tilezero", number)
 
+        work, fetched = tile.work, Variable(0)
+        out_offset = tile.column * job.out.step
+        out_reach = vectors * self.lanes * job.out.step - 1
+        row_step = select(work.last != 0, job.prefetch_out_rows, 0)
+
+        def prefetch_results() -> None:
+            """The tile unit outruns the stores of its results, unless their lines are on the way already."""
+            with loop(fetched.value, minimum(fetched.value + row_step, work.rows)) as index:
+                start = entry_of(work.out_rows, index) + out_offset
+                start.prefetch(2)
+                (start + out_reach).prefetch(2)
+            fetched.add(row_step)
+
         def multiply_step(k: Value) -> None:
+            prefetch_results()
             for vector in range(vectors):
                 b = 6 + vector % 2
                 # The hint keeps B, which is not read again soon, from pushing A out of L1.

@@ -32,7 +32,6 @@ AVX512 = Avx512(
     masked_bits=(8, 16, 32, 64),
     converts_half=True,
     looks_up_nibbles=True,
-    prefetches_streams=True,
     attributes='"tune-cpu"="icelake-server" "min-legal-vector-width"="512" "prefer-vector-width"="512"',
 )
 AVX512_VNNI = replace(AVX512, name="avx512vnni", features=(*AVX512.features, "avx512vnni"))

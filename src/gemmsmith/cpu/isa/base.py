@@ -19,11 +19,11 @@ class Isa:
     masked_bits: tuple[int, ...] = ()  # sizes of element that have masked loads and stores
     converts_half: bool = False  # between float16 and float32, in hardware
     attributes: str = ""  # LLVM's, for every function
+    tuning: tuple[str, ...] = ()  # LLVM's features that only steer code generation
     scalable_bytes: int = (
         0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
     )
     looks_up_nibbles: bool = False
-    prefetches_streams: bool = False  # whether asking ahead beats the hardware at data that is read once
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
     def lanes(self, dtype: DType) -> int:

@@ -28,8 +28,7 @@ from ..ir import (
     select,
     when,
 )
-from ..job import Work, entry_of
-from ..layout import CACHE_LINE
+from ..job import Work
 from .tables import fill_evenly, fill_rows, fill_window
 
 
@@ -190,7 +189,6 @@ def _multiply_block(
             call(job.stage_a, VOID, work.address)
             staged.add(count)
         _aim_at_rows(work, a_table.value, first_row, row.value, height)
-        _prefetch_next_rows(work, left - height)
         ahead = prefetcher.next_share()
         with loop(0, columns, job.span) as offset:
             panel = offset >> job.panel_shift
@@ -215,37 +213,30 @@ def _aim_at_rows(work: Work, a_table: Value, first_row: Value, row: Value, count
     )
 
 
-def _prefetch_next_rows(work: Work, left: Value) -> None:
-    """The hardware follows a row once it has begun, but cannot know where the next tile's rows begin."""
-    job = work.job
-    with when(job.prefetch_a_bytes > 0), loop(0, minimum(left, job.tile_rows)) as row:
-        start = entry_of(work.a_rows, work.rows + row) + work.a_offset
-        with loop(0, job.prefetch_a_bytes, CACHE_LINE) as offset:
-            (start + offset).prefetch(2)
-
-
 class _Prefetcher:
     """Shares out the fetching of the next block of B: each tile of rows takes part of one panel in each tile."""
 
     def __init__(self, work: Work, rows: Value) -> None:
         job = work.job
         self._work, self._upcoming, self._panels = work, work.ahead, work.b
-        self._stream, self._part, self._parts, self._part_bytes = (Variable(0) for _ in range(4))
+        self._stream, self._part, self._parts, self._part_bytes, self._step = (Variable(0) for _ in range(5))
         with when(job.prefetch_streams > 0):
             self._parts.set(
                 minimum(maximum(rows // (job.tile_rows * job.prefetch_streams), 1), job.prefetch_parts)
             )
             self._part_bytes.set(job.depth_block * job.b_bytes_per_k // self._parts.value)
-            work.ahead_step = job.prefetch_step // self._parts.value
+            self._step.set(job.prefetch_step // self._parts.value)
 
     def next_share(self) -> Value:
         work, job = self._work, self._work.job
         stream, part = self._stream.value, self._part.value
         sharing = part < self._parts.value
         share = self._upcoming + stream * job.prefetch_stream_stride + part * self._part_bytes.value
-        work.ahead_stride = select(sharing, job.panel_stride, work.b_stride)
+        streaming = job.prefetch_distance > 0
+        work.ahead_stride = select(sharing | streaming, job.panel_stride, 0)
+        work.ahead_step = select(streaming, job.prefetch_step, select(sharing, self._step.value, 0))
         wraps = stream + 1 >= job.prefetch_streams
         self._stream.set(select(wraps, 0, stream + 1))
         self._part.add(wraps.to(I64))
-        # With nothing left to share, a kernel looks a fixed distance along the panels that it is reading.
-        return select(sharing, share, self._panels + job.prefetch_distance)
+        # With nothing to fetch, the kernel's prefetches stand still on lines that are already in cache.
+        return select(sharing, share, select(streaming, self._panels + job.prefetch_distance, work.address))
