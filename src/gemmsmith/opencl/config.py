@@ -40,7 +40,6 @@ class Config:
     image: bool = False  # `b` is read from an image
     slices: int = 1  # work items that share K
     stages: int = 1  # stages of local memory, or a gemv's reads in flight
-    registers: int = 0  # a cap for NVIDIA's compiler, so that more work-groups fit; 0 for none
     emulated: bool = False  # the matrix instruction is replaced by plain OpenCL C
 
     def __post_init__(self) -> None:
@@ -61,7 +60,6 @@ class Config:
             "sizes that are powers of two, up to 128": all(size in _SIZES for size in sizes),
             "m0 and n0 up to 16, and k0 up to 32": 1 <= self.m0 <= 16 and self.n0 <= 16 and self.k0 <= 32,
             "1 to 8 stages": 1 <= self.stages <= 8,
-            "no cap on registers, or one from 32 to 255": self.registers == 0 or 32 <= self.registers <= 255,
             "tensor cores for f16 and tf32, and not for f32": self.arithmetic == "s8"
             or (method == "mmul_ptx") == (self.arithmetic != "f32"),
             "a matrix instruction to emulate": not self.emulated or method.startswith("mmul"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..core.dtypes import INT64
 from ..core.problem import Problem
@@ -11,21 +13,59 @@ from .layout import divide_up
 from .profile import Kind, Profile
 from .recipe import Recipe, Starts, fitted, multiplied_types, part_depth, tile_count
 
-_LAUNCH: dict[Kind, float] = {"desktop": 3e-6, "mobile": 2e-5, "cpu": 2e-5}
-_LATENCY: dict[Kind, float] = {"desktop": 5e-7, "mobile": 4e-7, "cpu": 0.0}  # of a read from memory
-_RESIDENT_REGISTERS = 1 << 16  # per unit
+
+class Costs(NamedTuple):
+    """Times are in seconds, and work is in multiply-adds at the device's float32 rate."""
+
+    launch: float
+    latency: float  # of a read from memory
+    cached_byte: float  # the work that it takes a unit to fetch one from the shared cache
+    result: float  # the work of the output stage
+    item: float  # the work of starting a work item
+    tensor_speed: float  # of tensor cores on 32-bit words
+    operand: Mapping[str, float]  # the work of bringing one value of `a` or `b` to a work item, by method
+
+
+# Fitted to an H200. No mobile GPU was at hand: the other rows only rank the families.
+_DESKTOP = Costs(
+    launch=5e-6,
+    latency=4.2e-7,
+    cached_byte=6.7,
+    result=45.0,
+    item=50.0,
+    tensor_speed=8.6,
+    operand={
+        "native": 5.3,
+        "reshaped_rhs": 3.4,
+        "reshaped": 2.2,
+        "reshaped_local": 1.25,
+        "gemv": 3.6,
+        "mmul_ptx": 3.2,
+    },
+)
+_WITHOUT_LOCAL_MEMORY = {
+    "mmul_ptx": 12,
+    "native": 4,
+    "reshaped_rhs": 2,
+    "reshaped": 1.5,
+    "reshaped_local": 12,
+    "gemv": 4,
+}
+_COSTS: dict[Kind, Costs] = {
+    "desktop": _DESKTOP,
+    "mobile": _DESKTOP._replace(launch=2e-5, cached_byte=2.0, operand=_WITHOUT_LOCAL_MEMORY),
+    "cpu": _DESKTOP._replace(launch=2e-5, latency=0.0, cached_byte=0.5, operand=_WITHOUT_LOCAL_MEMORY),
+}
+_UNIT_REGISTERS = 1 << 16
 _LONGEST_EXACT_PART = 32768  # 255 · 255 times this is still an int32
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+_PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _SHORTEST_PART = 128
 
 
 def estimate(problem: Problem, config: Config, profile: Profile) -> float:
     config = fitted(problem, config, profile)
     parts = best_parts(problem, config, profile)
-    recipe = Recipe(problem, config, profile, parts, Starts())
-    before = recipe.steps[: recipe.steps.index(recipe.multiplication)]
-    preparing = sum(_streaming(step.traffic, profile) for step in before)
-    return preparing + _summing(problem, config, profile, parts)
+    return _preparing(problem, config, profile, parts) + _summing(problem, config, profile, parts)
 
 
 def best_parts(problem: Problem, config: Config, profile: Profile) -> int:
@@ -36,40 +76,48 @@ def best_parts(problem: Problem, config: Config, profile: Profile) -> int:
 
 
 def _streaming(nbytes: float, profile: Profile) -> float:
-    return _LAUNCH[profile.kind] + nbytes / (0.7 * profile.bandwidth)
+    return _COSTS[profile.kind].launch + nbytes / profile.bandwidth
+
+
+def _preparing(problem: Problem, config: Config, profile: Profile, parts: int) -> float:
+    recipe = Recipe(problem, config, profile, parts, Starts())
+    before = recipe.steps[: recipe.steps.index(recipe.multiplication)]
+    return sum(_streaming(step.traffic, profile) for step in before)
 
 
 def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> float:
-    """The multiply kernel, and the one that joins its parts."""
-    a_type, b_type = multiplied_types(problem, config)
+    """The multiply kernel, and the one that joins its parts. Its four limits overlap, but not perfectly."""
+    costs = _COSTS[profile.kind]
+    a_size, b_size = (dtype.bits / 8 for dtype in multiplied_types(problem, config))
     depth = min(part_depth(problem.k, parts), problem.k)
     parts = divide_up(problem.k, depth) if depth else 1
     per_unit = divide_up(parts * tile_count(problem, config.tile_m, config.tile_n), profile.units)
-    trip = config.k0 * (32 // b_type.bits if config.staged else 1) * config.slices
+    trip = config.k0 * (int(4 / b_size) if config.staged else config.slices)
     trips = divide_up(depth, trip)
-    busy = per_unit * config.tile_m * config.tile_n * trips * trip / _rate(config, profile, b_type.bits)
-    resident = max(_RESIDENT_REGISTERS // (config.items * (2 * config.m0 * config.n0 + 32)), 1)
-    waiting = divide_up(per_unit, resident) * (2 + trips / config.stages) * _LATENCY[profile.kind]
     results = problem.batches * problem.m * problem.n
-    read = problem.batches * problem.k * (problem.m * a_type.bits + problem.n * b_type.bits) / 8
-    moving = (read + 4 * parts * results) / profile.bandwidth
-    joining = _streaming(4 * parts * results, profile) if parts > 1 else 0.0
-    return _LAUNCH[profile.kind] + math.hypot(busy, waiting, moving) + joining
+
+    tile = config.tile_m * config.tile_n
+    computing = per_unit * tile * trips * trip * _work(config, profile, b_size) / profile.rate
+    tile_bytes = min(config.tile_m, problem.m) * a_size + min(config.tile_n, problem.n) * b_size
+    fetching = per_unit * tile_bytes * depth * costs.cached_byte / profile.rate
+    reading = problem.batches * problem.k * (problem.m * a_size + problem.n * b_size) / profile.bandwidth
+    resident = max(_UNIT_REGISTERS // (config.items * (3 * config.m0 * config.n0 // 2 + 40)), 1)
+    waiting = divide_up(per_unit, resident) * (2 + trips / config.stages) * costs.latency
+    finishing = per_unit * (tile * costs.result + config.items * costs.item) / profile.rate
+    joining = _streaming(8 * parts * results, profile) if parts > 1 else 0.0
+    return costs.launch + math.hypot(computing, fetching, reading, waiting) + finishing + joining
 
 
-def _rate(config: Config, profile: Profile, bits: int) -> float:
-    """Multiply-adds per second of one unit."""
-    peak = 1.0
+def _work(config: Config, profile: Profile, size: float) -> float:
+    """Of one multiply-add, with its share of the operands' way to the work item."""
+    costs = _COSTS[profile.kind]
+    speed = 1.0
     if config.method == "mmul_ptx":
-        peak = 160 / bits
+        speed = costs.tensor_speed * 4 / size
     elif config.arithmetic == "s8":
-        peak = 2.0 if profile.dot else 0.4
+        speed = 2.2 if profile.dot else 0.4
     if config.method == "mmul_arm":
-        peak *= 2
-    rows, columns = (config.tile_m, config.tile_n) if config.staged else (config.m0, config.n0)
-    reuse = rows * columns / (rows + columns)
-    half_speed_at = {"mmul_ptx": 40, "reshaped_local": 12, "native": 8, "reshaped_rhs": 4, "reshaped": 3}
-    if config.method == "gemv":
-        return profile.rate * peak * config.m0 / (config.m0 + 4)
-    slowdown = 8 if config.staged and profile.kind != "desktop" else 1
-    return profile.rate * peak * reuse / (reuse + half_speed_at.get(config.method, 4)) / slowdown
+        return (1 + costs.operand["reshaped_rhs"] / config.m0) / (2 * speed)
+    # A gemv's columns share their reads of `a` through the cache.
+    operands = 1 / config.m0 + (0.5 if config.method == "gemv" else 1 / config.n0)
+    return (1 + costs.operand[config.method] * operands) / speed

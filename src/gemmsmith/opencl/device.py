@@ -23,7 +23,7 @@ from . import cost, memory, weights
 from .discovery import device_at, find_devices
 from .layout import VECTOR_PANELS, Layout
 from .plan import Plan
-from .profile import Profile, read_profile
+from .profile import read_profile
 from .recipe import b_layout
 from .runtime import Runtime
 from .table import Row, make_rows
@@ -34,10 +34,10 @@ _LOSER = 1.01  # what lost to a tuned kernel is estimated to be at least this mu
 
 
 class OpenClBackend:
-    def __init__(self, context: cl.Context, device: cl.Device, profile: Profile | None = None) -> None:
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
         known = find_devices()
         self.device = f"opencl:{known.index(device)}" if device in known else "opencl"
-        self.profile = profile or read_profile(device)
+        self.profile = read_profile(device)
         self.runtime = Runtime(context, device, self.profile)
         self.tuning = _tuning_files.setdefault(device, tuning_file(device))
         self._rows: tuple[int, list[Row]] = -1, []
@@ -90,9 +90,9 @@ class OpenClBackend:
             raise UnsupportedError(
                 f"b is {dtype}, which {self.device} does not take; cast it to float32, or use device='cpu'"
             )
-        return weights.pack(self.runtime, b, self._layout_for(b, purpose))
+        return weights.pack(self.runtime, b, self.layout_for(b, purpose))
 
-    def _layout_for(self, b: Operand, purpose: Purpose) -> Layout:
+    def layout_for(self, b: Operand, purpose: Purpose) -> Layout:
         dtype = b.spec.dtype
         if dtype in NIBBLES or (b.scaling and b.scaling.block):
             return VECTOR_PANELS  # only a gemv reads these as they are
@@ -164,11 +164,12 @@ def _place_of(arrays: Sequence[Array], named: cl.Device | None) -> tuple[cl.Cont
             "the arrays belong to different OpenCL contexts; create them all on queues of one context"
         )
     devices = [array.handle.queue.device for array in arrays if array.handle.queue is not None]
-    device = devices[0] if devices else named if named in context.devices else context.devices[0]
+    device = devices[0] if devices else next((d for d in context.devices if d == named), context.devices[0])
     if any(other != device for other in devices):
         raise ValueError("the arrays' queues are on different devices; use .with_queue() to choose one")
     if named is not None and named != device:
         raise ValueError(
-            f"device names {named.name.strip()}, but the arrays are on {device.name.strip()}; leave device= out"
+            f"device names {named.name.strip()}, but the arrays are on {device.name.strip()}; "
+            "leave device= out"
         )
     return context, device

@@ -10,9 +10,11 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 from numpy.typing import NDArray
+from pyopencl.tools import PooledBuffer
 
-from ..core.arrays import Array, Spec, dense_strides
+from ..core.arrays import Array, Spec, dense_strides, reach
 from ..core.geometry import Access, Walk
+from .layout import divide_up
 from .preparation import Scratch, Steps
 from .runtime import Place, Runtime
 from .step import Matrix, Step
@@ -31,8 +33,8 @@ def place_of(array: Array, name: str) -> Place:
     handle = array.handle
     if handle.offset % array.spec.dtype.itemsize:
         raise ValueError(
-            f"{name} starts at byte {handle.offset} of its buffer, which is not aligned to {array.spec.dtype}; "
-            "copy it first"
+            f"{name} starts at byte {handle.offset} of its buffer, "
+            f"which is not aligned to {array.spec.dtype}; copy it first"
         )
     return handle.base_data, handle.offset
 
@@ -55,18 +57,28 @@ def record(
     for array in read:
         # Pooled memory is reused by its own queue as soon as it is dropped, so that queue must wait for us.
         other = array.handle.queue
-        if other is not queue and other is not None and other != queue:
+        if (
+            other is not queue
+            and isinstance(array.handle.base_data, PooledBuffer)
+            and other not in (None, queue)
+        ):
             queue.flush()
             cl.enqueue_barrier(other, wait_for=events)
 
 
-def _wrap(runtime: Runtime, spec: Spec, queue: cl.CommandQueue | None, data: Any) -> Array:
-    strides = dense_strides(spec.shape, spec.dtype.itemsize)
-    handle = cl.array.Array(
-        queue or runtime.context, spec.shape, spec.dtype.numpy, data=data, strides=strides
-    )
-    place = (runtime.context, queue and runtime.device)
-    return Array(handle, Spec(spec.shape, strides, spec.dtype, False, "opencl", place), "pyopencl")
+def _wrap(runtime: Runtime, spec: Spec, queue: cl.CommandQueue, data: Any) -> Array:
+    shape, dtype = spec.shape, spec.dtype
+    strides = dense_strides(shape, dtype.itemsize)
+    # The checks that `_fast` skips take longer than all the rest of a call.
+    known: dict[str, Any] = {
+        "_fast": True,
+        "_size": math.prod(shape),
+        "_context": runtime.context,
+        "_queue": queue,
+    }
+    handle = cl.array.Array(None, shape, dtype.numpy, data=data, strides=strides, **known)
+    place = (runtime.context, runtime.device)
+    return Array(handle, Spec(shape, strides, dtype, False, "opencl", place), "pyopencl")
 
 
 def empty(runtime: Runtime, spec: Spec, like: Array | None) -> Array:
@@ -112,7 +124,7 @@ def duplicate(runtime: Runtime, array: Array, like: Array | None) -> Array:
                 "target": Matrix("target", spec.dtype, Access()),
             },
             numbers={"m": rows, "n": length},
-            groups=-(-rows * length // steps.items),
+            groups=divide_up(rows * length, steps.items),
             items=steps.items,
             traffic=2 * copy.handle.nbytes,
         )
@@ -128,7 +140,9 @@ def overlaps(first: Array, second: Array) -> bool:
     (first_root, first_start), (second_root, second_start) = _root(first), _root(second)
     if first_root != second_root:
         return False
-    (first_low, first_high), (second_low, second_high) = _reach(first.spec), _reach(second.spec)
+    (first_low, first_high), (second_low, second_high) = (
+        reach(spec.shape, spec.strides, spec.dtype.itemsize) for spec in (first.spec, second.spec)
+    )
     distance = second_start - first_start
     return first_low < distance + second_high and distance + second_low < first_high
 
@@ -142,8 +156,3 @@ def _root(array: Array) -> tuple[int, int]:
     if parent is None:
         return memory.int_ptr, start
     return parent.int_ptr, memory.get_info(cl.mem_info.OFFSET) + start
-
-
-def _reach(spec: Spec) -> tuple[int, int]:
-    ends = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
-    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + spec.dtype.itemsize

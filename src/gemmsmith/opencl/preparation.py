@@ -109,7 +109,7 @@ class Steps:
         return sums
 
     def quantize_rows(self, source: Matrix, extent: Extent, blocks: bool, scales: Matrix | None) -> Matrix:
-        """Rows rounded to int8: the levels if `scales` is to hold their scales, else the reals they stand for."""
+        """Rows rounded to int8: their levels if there is a place for `scales`, else the reals again."""
         target = self.dense("a_rounded", INT8 if scales else FLOAT32, *extent)
         span = BLOCK_UNIT if blocks else max(extent.k, 1)
         spans = max(divide_up(extent.k, span), 1)

@@ -27,6 +27,7 @@ _FILES = {
     "gemv": ("blocks", "levels", "gemv"),
 }
 _MMA_SHAPES = {32: "m16n8k8", 16: "m16n8k16", 8: "m16n8k32"}
+_WORDS_IN_FLIGHT = 64  # of `b`, in one work item of a gemv
 PART_UNIT = 128  # K is cut at multiples of this, which every kernel's step divides
 
 
@@ -76,10 +77,10 @@ def fitted(problem: Problem, config: Config, profile: Profile) -> Config:
         n0, k0 = 1, 128 // dtype.bits
     else:
         n0, k0 = min(128 // dtype.bits, 8), 32 // dtype.bits
-    config = replace(
-        config, n0=n0, k0=k0, stages=min(config.stages, max(512 // (n0 * k0 * dtype.bits // 4), 1))
-    )
-    while config.local_bytes > profile.local_bytes and config.slices > 1:
+    stages = min(config.stages, max(_WORDS_IN_FLIGHT * 32 // (n0 * k0 * dtype.bits), 1))
+    # With as many slices as columns in a block, each work item finishes results of one column only.
+    config = replace(config, n0=n0, k0=k0, stages=stages, slices=max(config.slices, n0))
+    while config.local_bytes > profile.local_bytes and config.slices > n0:
         config = replace(config, slices=config.slices // 2)
     return config
 
@@ -196,6 +197,7 @@ class Recipe(Steps):
         names = ("m0", "n0", "group_m", "group_n", "tile_m", "tile_n", "slices", "stages", "emulated")
         defines = self._defines | {name.upper(): int(getattr(config, name)) for name in names}
         defines["STAGE_WORDS" if config.staged else "K0"] = config.k0
+        defines["X_EARLY"] = int(config.transpose_a)
         defines["LOCAL_VECTORS"] = config.local_bytes // 16
         if config.method == "mmul_ptx":
             a, b = ("tf32" if dtype is FLOAT32 else dtype.tag for dtype in (self._a_type, self._b_type))
@@ -217,7 +219,6 @@ class Recipe(Steps):
             groups=self._parts * tile_count(problem, config.tile_m, config.tile_n),
             items=config.items,
             traffic=read + self._parts * self._result_bytes(output.out.dtype),
-            registers=config.registers,
         )
 
     def _join(self, partials: Matrix, output: Output) -> Step:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from struct import Struct
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
@@ -19,6 +21,7 @@ from .profile import Profile
 from .step import Step
 
 Place = tuple[Any, int]  # a buffer or an image, and an offset in bytes
+_BUILD_OPTIONS = "-w -cl-std=CL1.2"
 _QUEUES_KEPT = 16
 _LARGEST_NUMBER = 2**31 - 2**20  # leaves room for an index to run a few tiles past the end
 _IDLE_SHARE = 16  # freed results are kept for reuse up to this fraction of the device's memory
@@ -55,7 +58,7 @@ class Runtime:
         self.context, self.device, self.profile = context, device, profile
         self.queue = cl.CommandQueue(context, device)
         self._idle_limit = device.global_mem_size // _IDLE_SHARE
-        self._kernels: dict[tuple[str, str], cl.Kernel] = {}
+        self._kernels: dict[str, cl.Kernel] = {}
         self._lanes: dict[cl.CommandQueue, _Lane] = {}
         # A kernel's arguments and a queue's scratch are shared state, from the first step to the last.
         self._lock = threading.Lock()
@@ -80,16 +83,18 @@ class Runtime:
 
     def _kernel(self, step: Step) -> cl.Kernel:
         self.check_process()
-        options = "-w -cl-std=CL1.2"
-        if step.registers and self.profile.compute_capability > (0, 0):
-            options += f" -cl-nv-maxrregcount={step.registers}"
-        key = (step.source(self.profile), options)
-        if key not in self._kernels:
+        source = step.source(self.profile)
+        if source not in self._kernels:
             folder = cache_folder("opencl")
             cache: Any = str(folder) if make_private(folder) else False
-            program = cl.Program(self.context, key[0]).build(options, [self.device], cache)
-            self._kernels[key] = cl.Kernel(program, step.entry)
-        return self._kernels[key]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs a note on every kernel
+                program = cl.Program(self.context, source).build(_BUILD_OPTIONS, [self.device], cache)
+            kernel = cl.Kernel(program, step.entry)
+            # Left to find out that the last argument is bytes, pyopencl takes 10 µs at every call.
+            kernel.set_scalar_arg_dtypes([*[None] * len(step.operands), np.dtype("V8")])
+            self._kernels[source] = kernel
+        return self._kernels[source]
 
     @property
     def program_count(self) -> int:
@@ -139,7 +144,7 @@ class Runtime:
     def run(
         self, routine: Routine, queue: cl.CommandQueue, places: dict[str, Place], after: Sequence[cl.Event]
     ) -> Sequence[cl.Event]:
-        """Enqueue a routine, with the queue's scratch for what `places` lacks. Gives the events that end it."""
+        """Enqueue a routine, with the queue's scratch for what `places` lacks. Gives its last events."""
         self.check_process()
         with self._lock:
             lane = self._lane(queue)
@@ -164,8 +169,8 @@ class Runtime:
             return cl.enqueue_nd_range_kernel(queue, launch.kernel, size, launch.group, None, waits)
         except cl.Error as error:
             raise UnsupportedError(
-                f"{self.device.name.strip()} could not start the {launch.kernel.function_name} kernel ({error}); "
-                "free some of its memory, or run `gemmsmith tune` to find kernels that fit it"
+                f"{self.device.name.strip()} could not start the {launch.kernel.function_name} kernel "
+                f"({error}); free some of its memory, or run `gemmsmith tune` to find kernels that fit it"
             ) from error
 
     def _scratch(self, lane: _Lane, name: str, need: Scratch) -> Any:

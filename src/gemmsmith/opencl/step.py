@@ -48,7 +48,6 @@ class Step:
     items: int
     traffic: int  # bytes that it must move
     reals: Mapping[str, float] = field(default_factory=dict)
-    registers: int = 0
 
     def arguments(self) -> tuple[struct.Struct, bytes]:
         """The kernel's last argument: the format of its first group and offsets, and the fixed remainder."""
@@ -138,7 +137,7 @@ def _walks(matrix: Matrix) -> Iterator[tuple[str, tuple[tuple[int, int], ...]]]:
 
 def _device_defines(profile: Profile) -> dict[str, int]:
     return {
-        "PTX": int(profile.compute_capability > (0, 0)),
+        "PTX": int(profile.compute_capability >= (5, 0)),
         "ASYNC_COPIES": int(profile.tensor_cores),
         "FUSED_MULTIPLY_ADD": int(profile.fused_multiply_add),
         f"DOT_{str(profile.dot).upper()}": 1,

@@ -43,16 +43,20 @@ def _portable() -> Iterator[Config]:
 def _desktop() -> Iterator[Config]:
     for arithmetic in ("f32", "s8"):
         local = partial(Config, "reshaped_local", arithmetic)
-        yield local(m0=8, n0=8, k0=16, group_m=16, group_n=16, stages=2, registers=128)
-        yield local(m0=8, n0=8, k0=16, group_m=16, group_n=8, stages=2)
+        if arithmetic == "f32":
+            yield local(m0=16, n0=8, k0=16, group_m=16, group_n=16, stages=2)
+        yield local(m0=8, n0=8, k0=8, group_m=16, group_n=8, stages=4)
         yield local(m0=4, n0=8, k0=16, group_m=8, group_n=16, stages=3)
-        for m0 in (1, 4):
-            yield Config("gemv", arithmetic, m0, n0=4, k0=4, group_m=1, group_n=8, slices=32, stages=4)
+        gemv = partial(Config, "gemv", arithmetic, n0=4, k0=4, group_m=1, group_n=8, stages=4)
+        yield from (gemv(m0=m0, slices=32) for m0 in (1, 4))
+        if arithmetic == "f32":
+            yield gemv(m0=1, slices=64)
 
 
 def _tensor_cores() -> Iterator[Config]:
     for arithmetic in ("f16", "tf32", "s8"):
         mma = partial(Config, "mmul_ptx", arithmetic)
+        yield mma(m0=8, n0=16, k0=8, group_m=16, group_n=16, stages=4)
         yield mma(m0=8, n0=16, k0=16, group_m=16, group_n=8, stages=3)
         yield mma(m0=8, n0=8, k0=16, group_m=16, group_n=8, stages=4)
         yield mma(m0=4, n0=4, k0=32, group_m=8, group_n=16, stages=4)

@@ -10,6 +10,42 @@
 #define B_MEMORY global const uchar *
 #endif
 
+#define LONGEST (K0 > N0 ? (K0 > M0 ? K0 : M0) : (N0 > M0 ? N0 : M0))
+#define MOST_LINES (M0 > N0 ? M0 : N0)
+
+// `count` words, where `start` is aligned to their length or to 16 bytes.
+INLINE void load_aligned(uint *words, const int count, global const uchar *start) {
+    if (count == 1) words[0] = *(global const uint *)start;
+    if (count == 2) {
+        const uint2 pair = *(global const uint2 *)start;
+        words[0] = pair.x, words[1] = pair.y;
+    }
+    UP_TO(i, count / 4, LONGEST / 4) spread(words + 4 * i, ((global const uint4 *)start)[i]);
+}
+
+// `count` words, where `start` is aligned only to an element.
+INLINE void load_unaligned(const int type, uint *words, const int count, global const uchar *start) {
+    global const uint *singles = (global const uint *)start;
+    global const ushort *halves = (global const ushort *)start;
+    UP_TO(i, count / 4, LONGEST / 4) {
+        if (BITS(type) == 32) spread(words + 4 * i, vload4(i, singles));
+        if (BITS(type) == 16) spread(words + 4 * i, as_uint4(vload8(i, halves)));
+        if (BITS(type) == 8) spread(words + 4 * i, as_uint4(vload16(i, start)));
+    }
+    UP_TO(i, count % 4, 2) {
+        if (BITS(type) == 32) words[i] = singles[i];
+        if (BITS(type) == 16) words[i] = as_uint(vload2(i, halves));
+        if (BITS(type) == 8) words[i] = as_uint(vload4(i, start));
+    }
+}
+
+// `count` elements, `step` bytes apart. Those from `valid` on are not touched, and count as zero.
+INLINE void load_masked(
+    const int type, uint *words, const int count, global const uchar *start, long step, int valid
+) {
+    UP_TO(i, count, LONGEST) put_bits(type, words, i, i < valid ? load_bits(type, start + i * step) : 0);
+}
+
 // Where each line of a block starts, in bytes. A reshaped block needs only the first.
 typedef struct { long a[M0], b[N0]; int columns; } cursor_t;
 
@@ -38,21 +74,21 @@ INLINE void read_in_place(
 ) {
     const int run = WORDS(type, K0), size = PLAIN_SIZE(type);
     if (aligned) {
-        UNROLLED for (int i = 0; i < lines; i++) load_aligned(words + i * run, run, memory + starts[i] + (long)k * size);
+        UP_TO(i, lines, MOST_LINES) load_aligned(words + i * run, run, memory + starts[i] + (long)k * size);
     } else if (K0 % PER_WORD(type) == 0 && step == size && k + K0 <= k_end) {
-        UNROLLED for (int i = 0; i < lines; i++) {
+        UP_TO(i, lines, MOST_LINES) {
             load_unaligned(type, words + i * run, run, memory + starts[i] + (long)k * size);
         }
     } else {
-        UNROLLED for (int i = 0; i < lines; i++) {
+        UP_TO(i, lines, MOST_LINES) {
             load_masked(type, words + i * run, K0, memory + starts[i] + k * step, step, k_end - k);
         }
     }
 }
 
-// Puts the words of a reshaped block, which were read in the order that they are stored in, line by line.
-INLINE void order_by_line(uint *words, const uint *stored, const int lines, const int run, const int along_k) {
-    UNROLLED for (int i = 0; i < lines * run; i++) words[i] = stored[along_k ? i : i % run * lines + i / run];
+// Where a reshaped block stores the word that comes `index`th when they are taken line by line.
+INLINE int stored_index(int index, const int lines, const int run, const int along_k) {
+    return along_k ? index : index % run * lines + index / run;
 }
 
 INLINE void read_a(uint words[M0 * A_RUN], const job_t *job, const cursor_t *cursor, int k, int k_end) {
@@ -61,7 +97,7 @@ INLINE void read_a(uint words[M0 * A_RUN], const job_t *job, const cursor_t *cur
     global const uchar *start = job->a + cursor->a[0] + (long)((uint)k / K0) * (4 * A_SIDE * M0 * A_RUN);
     uint stored[M0 * A_RUN];
     UNROLLED for (int i = 0; i < M0 * A_RUN / run; i++) load_aligned(stored + i * run, run, start + 4 * i * pitch);
-    order_by_line(words, stored, M0, A_RUN, A_ALONG_K);
+    UNROLLED for (int i = 0; i < M0 * A_RUN; i++) words[i] = stored[stored_index(i, M0, A_RUN, A_ALONG_K)];
 #else
     read_in_place(A_TYPE, A_ALIGNED, M0, words, job->a, cursor->a, job->a_step, k, k_end);
 #endif
@@ -79,7 +115,7 @@ INLINE void read_b(uint words[N0 * B_RUN], const job_t *job, B_MEMORY b, const c
 #else
     UNROLLED for (int i = 0; i < N0 * B_RUN / run; i++) load_aligned(stored + i * run, run, b + start + 4 * i * pitch);
 #endif
-    order_by_line(words, stored, N0, B_RUN, B_ALONG_K);
+    UNROLLED for (int i = 0; i < N0 * B_RUN; i++) words[i] = stored[stored_index(i, N0, B_RUN, B_ALONG_K)];
 #elif B_ALONG_K
     read_in_place(B_TYPE, B_ALIGNED, N0, words, b, cursor->b, job->b_step, k, k_end);
 #else

@@ -5,11 +5,17 @@
 // folds to a few instructions.
 
 #pragma OPENCL FP_CONTRACT OFF
+// Unrolling is only advice, and some runtimes print a count of such remarks whatever the options.
+#pragma clang diagnostic ignored "-Wpass-failed"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("unroll")
 #define KERNEL kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void
 #define DIVIDE_UP(x, y) (((x) + (y) - 1) / (y))
+
+// Loops run to a bound that the preprocessor knows, and skip what is not wanted. A compiler may unroll before it
+// inlines, and a bound that is only a constant argument would then leave the arrays in memory.
+#define UP_TO(i, count, most) UNROLLED for (int i = 0; i < (most); i++) if (i < (count))
 
 #define F32 0x120
 #define F16 0x110
@@ -85,41 +91,6 @@ INLINE uint real_bits(const int type, float value) {
 
 INLINE void spread(uint *words, uint4 vector) {
     words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
-}
-
-// `start` is aligned to the length of the run, or to 16 bytes.
-INLINE void load_aligned(uint *words, const int count, global const uchar *start) {
-    if (count == 1) {
-        words[0] = *(global const uint *)start;
-    } else if (count == 2) {
-        const uint2 pair = *(global const uint2 *)start;
-        words[0] = pair.x, words[1] = pair.y;
-    } else {
-        UNROLLED for (int i = 0; i < count / 4; i++) spread(words + 4 * i, ((global const uint4 *)start)[i]);
-    }
-}
-
-// `start` is aligned only to an element.
-INLINE void load_unaligned(const int type, uint *words, const int count, global const uchar *start) {
-    global const uint *singles = (global const uint *)start;
-    global const ushort *halves = (global const ushort *)start;
-    UNROLLED for (int i = 0; i < count / 4; i++) {
-        if (BITS(type) == 32) spread(words + 4 * i, vload4(i, singles));
-        if (BITS(type) == 16) spread(words + 4 * i, as_uint4(vload8(i, halves)));
-        if (BITS(type) == 8) spread(words + 4 * i, as_uint4(vload16(i, start)));
-    }
-    UNROLLED for (int i = count / 4 * 4; i < count; i++) {
-        if (BITS(type) == 32) words[i] = singles[i];
-        if (BITS(type) == 16) words[i] = as_uint(vload2(i, halves));
-        if (BITS(type) == 8) words[i] = as_uint(vload4(i, start));
-    }
-}
-
-// Elements `step` bytes apart. Those from `valid` on are not touched, and count as zero.
-INLINE void load_masked(const int type, uint *words, const int count, global const uchar *start, long step, int valid) {
-    UNROLLED for (int i = 0; i < count; i++) {
-        put_bits(type, words, i, i < valid ? load_bits(type, start + i * step) : 0);
-    }
 }
 
 // The place of a word in a reshaped panel's slab, which is `side` blocks of `lines` × `words`; see layout.py.

@@ -13,10 +13,14 @@
 #define TEXT(x) #x
 #define AWAIT_PTX(pending) asm volatile("cp.async.wait_group " TEXT(pending) ";" ::: "memory")
 
-// This work item's sources for the next stage, and the words of K that remain from there.
+// Where one of a work item's vectors comes from in the next stage, and its first word within a stage. Past the
+// matrix's edge that word is NEVER, so that nothing is read: many reads of one line would queue behind each other.
+typedef struct { global const uint4 *vector; int word; } source_t;
+#define NEVER INT_MAX
+
 typedef struct {
-    global const uint4 *a[A_COPIES], *b[B_COPIES];
-    int words;
+    source_t a[A_COPIES], b[B_COPIES];
+    int words;  // of K that remain
 } feed_t;
 
 // Rows of a plain `a` are shuffled within themselves, so that any eight in a column fall in different banks.
@@ -24,64 +28,68 @@ INLINE int row_slot(uint row, uint vector) {
     return row * ROW_VECTORS + (vector ^ (row * ROW_VECTORS / 8 % ROW_VECTORS));
 }
 
+// The source of a tile's `vector`, given the place of its panel at the first k.
+INLINE source_t in_panel(global const uchar *panel, uint vector, bool inside) {
+    const uint within = vector % PANEL_VECTORS;
+    const int word = within / (PANEL * B_WORDS / 4) * B_WORDS;
+    const source_t source = {(global const uint4 *)panel + within, inside ? word : NEVER};
+    return source;
+}
+
 INLINE feed_t open_feed(const job_t *job, const tile_t *tile) {
     const uint item = get_local_id(0);
-    const long first_word = tile->k_begin / PER_WORD(B_TYPE);
+    const long skipped = 4L * (tile->k_begin / PER_WORD(B_TYPE));
     feed_t feed;
     feed.words = WORDS(B_TYPE, tile->k_end - tile->k_begin);
     UNROLLED for (int i = 0; i < A_COPIES; i++) {
         const uint vector = item + i * ITEMS;
 #if A_RESHAPED
-        const int panel = min(tile->row + (int)(vector / PANEL_VECTORS) * PANEL, job->m - 1) / PANEL;
-        const long start = a_offset(job, tile->batch, panel) + 4 * PANEL * first_word;
-        feed.a[i] = (global const uint4 *)(job->a + start) + vector % PANEL_VECTORS;
+        const int row = tile->row + vector / PANEL_VECTORS * PANEL;
+        const long panel = a_offset(job, tile->batch, min(row, job->m - 1) / PANEL);
+        feed.a[i] = in_panel(job->a + panel + PANEL * skipped, vector, row < job->m);
 #else
-        const int row = min(tile->row + (int)(vector / ROW_VECTORS), job->m - 1);
-        const long start = a_offset(job, tile->batch, row) + 4 * first_word;
-        feed.a[i] = (global const uint4 *)(job->a + start) + vector % ROW_VECTORS;
+        const int row = tile->row + vector / ROW_VECTORS, within = vector % ROW_VECTORS;
+        const long start = a_offset(job, tile->batch, min(row, job->m - 1));
+        feed.a[i].vector = (global const uint4 *)(job->a + start + skipped) + within;
+        feed.a[i].word = row < job->m ? 4 * within : NEVER;
 #endif
     }
     UNROLLED for (int i = 0; i < B_COPIES; i++) {
         const uint vector = item + i * ITEMS;
-        const int panel = min(tile->column + (int)(vector / PANEL_VECTORS) * PANEL, job->n - 1) / PANEL;
-        const long start = b_offset(job, tile->batch, panel) + 4 * PANEL * first_word;
-        feed.b[i] = (global const uint4 *)(job->b + start) + vector % PANEL_VECTORS;
+        const int column = tile->column + vector / PANEL_VECTORS * PANEL;
+        const long panel = b_offset(job, tile->batch, min(column, job->n - 1) / PANEL);
+        feed.b[i] = in_panel(job->b + panel + PANEL * skipped, vector, column < job->n);
     }
     return feed;
 }
 
-// A source that is not `valid` is not touched, and gives zeros.
-INLINE void copy_vector(local uint4 *target, global const uint4 *source, bool valid) {
+// Copies a vector, or zeros if it is past the `words` that remain, and moves its source on.
+INLINE void copy_vector(local uint4 *target, source_t *source, int words, const int advance) {
+    const bool inside = source->word < words;
 #if ASYNC_COPIES
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"((uint)(size_t)target), "l"((ulong)source), "r"(valid ? 16 : 0) : "memory");
+                 :: "r"((uint)(size_t)target), "l"((ulong)source->vector), "r"(inside ? 16 : 0) : "memory");
 #else
-    *target = valid ? *source : (uint4)0;
+    *target = inside ? *source->vector : (uint4)0;
 #endif
+    source->vector += advance;
 }
-
-// The first word of K in one of a panel's vectors.
-INLINE int panel_word(uint vector) { return vector % PANEL_VECTORS / (PANEL * B_WORDS / 4) * B_WORDS; }
 
 INLINE void start_stage(feed_t *feed, local uint4 *stage) {
     const uint item = get_local_id(0);
     UNROLLED for (int i = 0; i < A_COPIES; i++) {
         const uint vector = item + i * ITEMS;
-        if (A_VECTORS % ITEMS && vector >= A_VECTORS) break;
+        if (A_VECTORS % ITEMS && vector >= A_VECTORS) continue;
 #if A_RESHAPED
-        copy_vector(stage + vector, feed->a[i], panel_word(vector) < feed->words);
-        feed->a[i] += PANEL_VECTORS;
+        copy_vector(stage + vector, &feed->a[i], feed->words, PANEL_VECTORS);
 #else
-        const int within = vector % ROW_VECTORS;
-        copy_vector(stage + row_slot(vector / ROW_VECTORS, within), feed->a[i], 4 * within < feed->words);
-        feed->a[i] += ROW_VECTORS;
+        copy_vector(stage + row_slot(vector / ROW_VECTORS, vector % ROW_VECTORS), &feed->a[i], feed->words, ROW_VECTORS);
 #endif
     }
     UNROLLED for (int i = 0; i < B_COPIES; i++) {
         const uint vector = item + i * ITEMS;
-        if (B_VECTORS % ITEMS && vector >= B_VECTORS) break;
-        copy_vector(stage + A_VECTORS + vector, feed->b[i], panel_word(vector) < feed->words);
-        feed->b[i] += PANEL_VECTORS;
+        if (B_VECTORS % ITEMS && vector >= B_VECTORS) continue;
+        copy_vector(stage + A_VECTORS + vector, &feed->b[i], feed->words, PANEL_VECTORS);
     }
     feed->words -= STAGE_WORDS;
 #if ASYNC_COPIES

@@ -12,6 +12,13 @@ typedef struct {
 INLINE tile_t locate(const job_t *job) {
     const uint down = DIVIDE_UP(job->m, TILE_M), across = DIVIDE_UP(job->n, TILE_N);
     const uint group = job->first_group + get_group_id(0);
+#if SLICES > 1
+    if (down == 1 && group < across) {
+        // A gemv is over so soon that the divisions below would show.
+        const tile_t first = {0, 0, group * TILE_N, 0, min(job->part_depth, job->k), 0};
+        return first;
+    }
+#endif
     const uint slot = group / (down * across), index = group % (down * across);
     const uint top = index / (BAND * across) * BAND, height = min((uint)BAND, down - top);
     const uint within = index - top * across;

@@ -28,5 +28,12 @@ INLINE float level_less(const int type, const uint *words, int index, float zero
     const uint half_word = words[index / PER_WORD(type)] >> (position - shift);
     const uint sign = IS_SIGNED(type) ? 1 << (BITS(type) - 1) : 0;
     const uint origin = (uint)(127 + 23 - shift) << 23 | sign << shift;
-    return as_float((half_word & MASK(type) << shift) ^ origin) - (as_float(origin) + zero);
+    uint bits;
+#if PTX
+    // The compiler would take two instructions, since one can hold only a single constant.
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(bits) : "r"(half_word), "r"(MASK(type) << shift), "r"(origin));
+#else
+    bits = (half_word & MASK(type) << shift) ^ origin;
+#endif
+    return as_float(bits) - (as_float(origin) + zero);
 }

@@ -22,6 +22,7 @@ INLINE sum_t multiply_add(unit_t a, unit_t b, sum_t sum) {
 #else
 
 #define UNIT_DEPTH 4
+#define WRAPPING_ADD(x, y) as_int(as_uint(x) + as_uint(y))
 typedef uint unit_t;
 
 #if IS_SIGNED(B_TYPE)
@@ -60,12 +61,12 @@ INLINE sum_t multiply_add(unit_t a, unit_t b, sum_t sum) {
     asm("dp4a." A_PTX "." B_PTX " %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
 #elif DOT_ARM
-    return sum + (int)arm_dot(A_BYTES(a), B_BYTES(b));
+    return WRAPPING_ADD(sum, arm_dot(A_BYTES(a), B_BYTES(b)));
 #elif DOT_KHR && defined(__opencl_c_integer_dot_product_input_4x8bit)
-    return sum + (int)dot(A_BYTES(a), B_BYTES(b));
+    return WRAPPING_ADD(sum, dot(A_BYTES(a), B_BYTES(b)));
 #else
     const int4 products = convert_int4(A_BYTES(a)) * convert_int4(B_BYTES(b));
-    return sum + products.x + products.y + products.z + products.w;
+    return WRAPPING_ADD(sum, products.x + products.y + products.z + products.w);
 #endif
 }
 

@@ -19,13 +19,13 @@ INLINE void store_run(
 ) {
     if (column >= job->n) return;
     out_t results[RUN];
-    UNROLLED for (int i = 0; i < count; i++) results[i] = finish(job, sums[i], row, &terms->at[i]);
+    UP_TO(i, count, RUN) results[i] = finish(job, sums[i], row, &terms->at[i]);
     global uchar *start = job->out + row->out + column * job->out_step;
     const bool whole = count == RUN && column + RUN <= job->n && job->out_step == sizeof(out_t);
     if (whole && (size_t)start % sizeof(out_run_t) == 0) {
         *(global out_run_t *)start = (out_run_t)(results[0], results[1], results[2], results[3]);
     } else {
-        UNROLLED for (int i = 0; i < count; i++) {
+        UP_TO(i, count, RUN) {
             if (column + i < job->n) *(global out_t *)(start + i * job->out_step) = results[i];
         }
     }

@@ -1,0 +1,150 @@
+"""The tuner, and the file in which it keeps what it finds."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith import opencl
+from gemmsmith.core.tuning import TuningFile, size_class
+
+pytest.importorskip("pyopencl")
+
+from gemmsmith.opencl import tuner, winners
+from gemmsmith.opencl.config import Config
+from gemmsmith.opencl.samples import WORKLOADS, Sample
+from gemmsmith.opencl.timing import Stopwatch
+from gemmsmith.opencl.winners import Winner
+
+SHAPE = (24, 40, 48)
+UNUSUAL = Config("reshaped_rhs", "f32", m0=3, n0=2, k0=8, group_m=2, group_n=4, h0=2, transpose_b=True)
+
+
+@pytest.fixture
+def backend(queue, tmp_path, monkeypatch):
+    """The default device, with an empty tuning file."""
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
+    backend = opencl.backend(0, ())
+    fresh = winners.tuning_file(queue.device)
+    fresh.revision = random.getrandbits(60)  # so that nothing selected under another file is reused
+    monkeypatch.setattr(backend, "tuning", fresh)
+    return backend
+
+
+def stop_after(count):
+    """A progress callback that interrupts when candidate `count` + 1 is announced."""
+    seen = []
+
+    def progress(fraction, text):
+        assert 0 <= fraction <= 1
+        seen.append(text)
+        if len(seen) > count:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_selection_and_packing_use_what_was_kept(backend, rng):
+    m, n, k = SHAPE
+    a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((m, k), (k, n)))
+    early = gs.Gemm(b, device="opencl")
+    key = winners.problem_key(tuner.Rig(backend, stopwatch(backend), sample(), packed=True).problem)
+    backend.tuning.keep(key, Winner(UNUSUAL, SHAPE, 1e-3).to_json())
+
+    layer = gs.Gemm(b, device="opencl")
+    assert layer.explain(a).chosen.startswith("opencl_reshaped_rhs_f32_3x2x8_tuned")
+    np.testing.assert_array_equal(layer(a), a @ b)
+    assert "tuned" not in early.explain(a).chosen  # it would have to reshape the weights at every call
+    assert winners.tuning_file(backend.runtime.device).read() == {key: Winner(UNUSUAL, SHAPE, 1e-3)}
+
+
+def stopwatch(backend):
+    return Stopwatch(backend.runtime.context, backend.runtime.device)
+
+
+def sample():
+    return Sample(WORKLOADS["float32"], *SHAPE)
+
+
+def test_an_interrupted_search_keeps_what_it_found(backend):
+    with pytest.raises(KeyboardInterrupt):
+        tuner.tune("opencl", [SHAPE], ["float32"], 1e6, stop_after(1))
+    [winner] = backend.tuning.read().values()
+    assert winner.shape == SHAPE
+
+
+def test_a_wrong_candidate_never_wins(backend, monkeypatch):
+    monkeypatch.setattr(tuner.Rig, "prepare", lambda *_: lambda: None)  # very fast, and writes nothing
+    with pytest.raises(KeyboardInterrupt):
+        tuner.tune("opencl", [SHAPE], ["float32"], 1e6, stop_after(12))
+    assert backend.tuning.read() == {}
+
+
+def test_the_budget_ends_the_search(backend):
+    [result, *_] = tuner.tune("opencl", [SHAPE], ["float32"], 2.0, lambda *_: None)
+    assert result["kernel"] in [kernel.name for kernel in gs.kernels("opencl")]
+    assert (result["shape"], result["wrong"]) == (list(SHAPE), 0)
+    assert result["speedup"] >= 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float16", "int8", "int4-weights"])
+def test_every_candidate_is_right(dtype, backend):
+    results = tuner.tune("opencl", [(37, 70, 133)], [dtype], 90.0, lambda *_: None)
+    assert [result["wrong"] for result in results] == [0, 0]
+
+
+def test_an_unknown_type(backend):
+    with pytest.raises(ValueError, match="use any of float32"):
+        tuner.tune("opencl", None, ["float8"], 1.0, lambda *_: None)
+
+
+def test_size_classes():
+    assert size_class(1, 1448, 1449) == (1, 1024, 2048)
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
+    file = TuningFile("GPU", "1.0", 1, Winner.parse)
+    file.keep("key", Winner(UNUSUAL, SHAPE, 1e-3).to_json())
+    return file
+
+
+def test_another_driver_or_version_sees_no_results(stored):
+    assert TuningFile("GPU", "1.1", 1, Winner.parse).read() == {}
+    newer = TuningFile("GPU", "1.0", 2, Winner.parse)
+    with pytest.warns(RuntimeWarning, match="its version is 1, not 2"):
+        assert newer.entries() == {}
+    newer.keep("other", Winner(UNUSUAL, SHAPE, 1.0).to_json())
+    assert list(newer.read()) == ["other"]
+
+
+def damaged_versions(text):
+    source = random.Random(0)
+    yield from (b"", b"[]", b"[" * 100_000, b"\xff\xfe", *(text[:end] for end in range(0, len(text), 7)))
+    for _ in range(300):
+        place = source.randrange(len(text))
+        yield text[:place] + bytes([source.randrange(256)]) + text[place + 1 :]
+    entry = json.loads(text)["entries"]["key"]
+    for value in [10**400, *json.loads('[null, -1, 0, 1.5, NaN, "x", "1;", true, [], {}, [[1]]]')]:
+        changes = [{name: value} for name in entry]
+        changes += [{"config": entry["config"] | {name: value}} for name in (*vars(UNUSUAL), "new")]
+        for change in changes:
+            yield json.dumps(json.loads(text) | {"entries": {"key": entry | change}}).encode()
+
+
+def test_a_damaged_file_gives_valid_entries_or_the_documented_error(stored):
+    refused = 0
+    for content in damaged_versions(stored.path.read_bytes()):
+        stored.path.write_bytes(content)
+        try:
+            entries = stored.read()
+        except ValueError as error:
+            assert "gemmsmith tune" in str(error)
+            refused += 1
+        else:
+            assert all(winner.config.items > 0 and winner.seconds > 0 for winner in entries.values())
+    assert refused > 400
