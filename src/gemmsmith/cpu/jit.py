@@ -48,11 +48,17 @@ def assembly_of(unit: Unit) -> str:
     return text
 
 
+def object_code(unit: Unit) -> bytes:
+    with _lock:
+        code: bytes = _target(unit.isa).emit_object(_optimised(unit))
+    return code
+
+
 def _link(unit: Unit) -> dict[str, int]:
     entry = code_cache.Entry("cpu", _generator_version(), repr(unit))
     code = entry.read()
     if code is None:
-        code = _target(unit.isa).emit_object(_optimised(unit))
+        code = object_code(unit)
         entry.write(code)
     builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in unit.exports:
@@ -107,7 +113,7 @@ def _target(isa: Isa) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         triple = f"{isa.architecture}-unknown-linux-gnu"
-    features = ",".join(f"+{feature}" for feature in (*isa.features, *isa.tuning))
+    features = ",".join(f"+{feature}" for feature in isa.features)
     return llvm.Target.from_triple(triple).create_target_machine(
         features=features, opt=2, reloc="pic", codemodel="small"
     )

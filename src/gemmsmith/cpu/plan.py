@@ -56,6 +56,7 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
             direct=kernel.reads_b_in_place,
             indirect=chosen.segments > 1 and not chosen.stage_a,
             prefetch=_prefetch_style(kernel),
+            prefetched_bits=kernel.layout.element.bits if chosen.expand_b else 0,
         )
         multiply = Strip(multiplier, kernel.rows, kernel.vectors, reading)
     ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")

@@ -13,7 +13,7 @@ from .codegen.stage_a import Placement
 from .kernel import CpuKernel
 from .layout import Format
 
-_MERGED_BELOW = 16  # channels; shorter taps are joined along the filter's row, or their runs would be tiny
+_LONGEST_MERGED = 256  # bytes; taps up to this are joined along the filter's row, to make longer runs
 
 
 class Route(NamedTuple):
@@ -60,7 +60,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
             problem.window.dilation[1] == 1
             and problem.image.strides[2] == channels * problem.a.dtype.itemsize
         )
-        merged_taps = width if adjacent and channels < _MERGED_BELOW else 1
+        merged_taps = width if adjacent and channels * problem.a.dtype.itemsize <= _LONGEST_MERGED else 1
         segments, run = height * width // merged_taps, max(channels * merged_taps, 1)
 
     same_bits = problem.a.dtype is multiplier.a or (

@@ -222,6 +222,8 @@ class Schedule:
         else:
             steps, narrow = ceil_div(k, multiplier.depth), ceil_div(narrow, multiplier.lanes)
             ending = _TILE + min(rows, self.tile_rows) * kernel.vectors * (1 if self.blocks == 1 else 1.5)
+        if not self.route.stage_a:
+            ending += _TILE * (self.route.segments - 1) / self.blocks
         column = tall * self._step(self.tile_rows, kernel.vectors) + (
             self._step(short, kernel.vectors) if short else 0
         )
@@ -284,6 +286,8 @@ class Schedule:
             busy += (strips - 1) * b_bytes / _L2_RATE * 0.3
         elif kernel.method in ("hybrid", "interleaved") and strips < kernel.vectors:
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
+        if multiplier.row_unit > 1 and strips == 1:
+            fetching *= 1.2  # a tile load waits for all its lines, where vector loads run ahead
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
         fetching += a_bytes / _L3_RATE * (chunks if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3)
         return max(busy, fetching) + 0.25 * min(busy, fetching)

@@ -22,7 +22,7 @@ from ..cpu import threads
 from .devices import find_backend
 from .packed import Packed, State, as_matrix, pack_for, pack_operand
 from .product import Call, Site, choose, read_out
-from .replay import replay_key
+from .replay import replay_key, unwrap_on_host
 from .window import Convolution
 
 
@@ -179,6 +179,9 @@ class Gemm(_Layer):
             key = (a.shape, a.strides, a.dtype, threads.requested)
             shortcut = self._shortcuts.get(key)
             return self._run(a, key=key) if shortcut is None else shortcut(a)
+        if out is None and accumulate is False and (unwrapped := unwrap_on_host(a)):
+            shortcut = self._shortcuts.get(unwrapped[0])
+            return self._run(a, key=unwrapped[0]) if shortcut is None else shortcut(unwrapped[1])
         mark = replay_key(a, None, None, out, accumulate)
         replay = self._shortcuts.get(mark)
         result = None if replay is None else replay(a, self._weights, None, out)
@@ -231,14 +234,17 @@ class Conv2d(_Layer):
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
 
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
-        if type(x) is ndarray and out is None and accumulate is False:
-            key = (x.shape, x.strides, x.dtype, threads.requested)
-            shortcut = self._shortcuts.get(key)
-            if shortcut is not None:
-                return shortcut(x)
-            # Any other input is copied first, which a shortcut would skip.
-            return self._run(x, key=key if x.flags.c_contiguous and x.dtype.isnative else None)
-        return self._run(x, out, accumulate)
+        if out is not None or accumulate is not False:
+            return self._run(x, out, accumulate)
+        if type(x) is ndarray:
+            key, values = (x.shape, x.strides, x.dtype, threads.requested), x
+        else:
+            key, values = unwrap_on_host(x) or (None, None)
+        shortcut = self._shortcuts.get(key)
+        if shortcut is not None:
+            return shortcut(values)
+        # Any other input may be copied first, which a shortcut would skip.
+        return self._run(x, key=key if key and values.flags.c_contiguous and values.dtype.isnative else None)
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         array, scaling = self._weights._read_input(a, "x")

@@ -21,7 +21,7 @@ from ..core.selection import Explanation, find_kernel, select
 from ..core.terms import Terms, make_terms
 from .devices import find_backend
 from .packed import Packed
-from .replay import Replay
+from .replay import HostKey, Replay, wrapping
 
 _PLANS_KEPT = 256
 _TERMS_KEPT = 8
@@ -193,14 +193,10 @@ class Site:
             if not resident and isinstance(weights, Operand):
                 weights = weights._replace(array=_moved(backend, weights.array, like))
             plan(array if resident else _moved(backend, array, like), weights, result, terms.arrays)
-            if (
-                shortcut_key is not None
-                and terms.result is None
-                and problem.result.shape
-                and isinstance(plan, HostPlan)
-            ):
+            if shortcut_key is not None and problem.result.shape and isinstance(plan, HostPlan):
                 bound = plan.bind(None if isinstance(weights, Operand) else weights, terms.arrays)
-                remember(self.shortcuts, shortcut_key, bound)
+                kind = array.kind if isinstance(shortcut_key, HostKey) else "numpy"
+                remember(self.shortcuts, shortcut_key, wrapping(bound, problem.result, kind, terms.result))
             elif shortcut_key is not None and resident and not array.on_host:
                 bias = call.options.bias and call.options.bias.array
                 replay = Replay(backend, problem, plan, terms, array, b, bias, result)

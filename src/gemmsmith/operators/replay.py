@@ -1,16 +1,19 @@
-"""Repeating a call on CUDA arrays without reading its arguments again, which takes longer than many kernels."""
+"""Repeating a call without reading its arguments again, which takes longer than many kernels."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from ..core.arrays import Array
+from numpy import ndarray
+
+from ..core.arrays import Array, Kind, Spec, as_array, export
 from ..core.backend import Backend, Plan
 from ..core.problem import Problem
-from ..core.quantized import Operand, Quantized, quantized_result
+from ..core.quantized import Operand, Quantized, Scaling, quantized_result
 from ..core.terms import Terms
+from ..cpu import threads
 from .packed import Packed
 
 
@@ -44,6 +47,40 @@ def _mark(value: Any) -> Hashable:
     elif kind.__module__ == "cupy":
         return value.shape, value.strides, value.dtype, value.device.id
     raise _Unrepeatable
+
+
+class HostKey(NamedTuple):
+    """A layer's input that is an ndarray underneath: a `Quantized` with single parameters, or a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    scaling: Hashable
+    threads: int
+
+
+def unwrap_on_host(a: Any) -> tuple[HostKey, Any] | None:
+    """The key and the ndarray of such an input."""
+    if type(a) is Quantized:
+        values, token = a._data, a._scaling.token
+        if type(values) is ndarray and type(token) is tuple:
+            return HostKey(values.shape, values.strides, values.dtype, token, threads.requested), values
+    elif getattr(a, "is_cpu", False) and not a.requires_grad:
+        values = as_array(a, "a").handle
+        return HostKey(values.shape, values.strides, a.dtype, None, threads.requested), values
+    return None
+
+
+def wrapping(
+    bound: Callable[..., Any], result: Spec, kind: Kind, scaling: Scaling | None
+) -> Callable[..., Any]:
+    """`bound`, giving its result as a tensor or a `Quantized` where the call that it repeats did."""
+
+    def wrapped(values: Any) -> Any:
+        plain = bound(values) if kind == "numpy" else export(Array(bound(values), result), kind)
+        return plain if scaling is None else quantized_result(plain, scaling)
+
+    return bound if kind == "numpy" and scaling is None else wrapped
 
 
 class Replay:

@@ -344,7 +344,7 @@ class CrossedPairs(PairProducts):
     trailers: ClassVar[bool] = True
 
     def unroll(self, weights: Format) -> int:
-        return 2
+        return 4
 
     def multiply_tile(self, tile: Tile) -> Sums:
         sums, word, pin = self.zeros(tile), I32 * self.lanes, self.isa.pin

@@ -69,7 +69,7 @@ class Strip:
         name = f"{'edge' if ragged else 'tiles'}_{rows}x{vectors}"
         multiplier, lanes = self.multiplier, self.multiplier.lanes
         with module.function(name, PTR, I64, I64, attributes=f"noinline {multiplier.attributes}") as function:
-            work, start, stop = Work(function.arguments[0]), *function.arguments[1:]
+            work, start, stop = Work(function.arguments[0], hoisted=True), *function.arguments[1:]
             with loop(start, stop, self.vectors * lanes) as offset:
                 panel = offset >> (lanes.bit_length() - 1)
                 stride = self.reading.weights.layout.bytes_per_k if self.reading.direct else work.b_stride

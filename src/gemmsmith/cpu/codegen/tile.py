@@ -27,6 +27,7 @@ class Reading(NamedTuple):
     # "shared": the row tiles that reuse a block of B share out fetching the next.
     # "streams": B is read once, and each tile fetches the whole of the next.
     prefetch: Literal["shared", "streams"] | None = None
+    prefetched_bits: int = 0  # per value of B where it is fetched from, if fewer than where it is read
 
 
 class Parameters:
@@ -151,7 +152,9 @@ class Tile:
         if self.reading.prefetch is None:
             return
         streaming = self.reading.prefetch == "streams"
-        consumed = depth * self.reading.weights.layout.bytes_per_k * (self.vectors if streaming else 1)
+        layout = self.reading.weights.layout
+        values = depth * layout.width * (self.vectors if streaming else 1)
+        consumed = values * (self.reading.prefetched_bits or layout.element.bits) // 8
         for line in range(0, consumed, CACHE_LINE):
             (self._ahead.value + line).prefetch(1 if streaming else 2)
         self._ahead.add(self._ahead_step)

@@ -53,12 +53,13 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.half_weights(single, element).kernels(_HALF)
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
     pairs = PairProducts(AVX2, INT32, INT16, INT16, depth=2, cycles=0.6, instruction=vpmaddwd(256))
-    yield from rows.exact_products(pairs, octets).kernels({"hybrid": [(5, 2)], "gemv": [(1, 6), (2, 3)]})
+    yield from rows.exact_products(pairs, octets).kernels(
+        {"hybrid": [(4, 2)], "interleaved": [(6, 2)], "gemv": [(1, 6)]}
+    )
     # AMD has four vector pipes, of which two multiply; Intel has three, and gains nothing by crossing.
     amd = cpu.name.startswith("znver")
-    crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.52 if amd else 0.62, vpmaddwd(256))
-    yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2), (8, 1)]})
-    yield from rows.exact_products(pairs, octets).kernels({"interleaved": [(6, 2)]})
+    crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if amd else 0.62, vpmaddwd(256))
+    yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
     yield from rows.exact_products(pairs, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 3)]})
     for layout in (octets, nibbles):
         yield from rows.quantized_weights(single, layout).kernels(

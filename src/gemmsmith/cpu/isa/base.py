@@ -19,7 +19,6 @@ class Isa:
     masked_bits: tuple[int, ...] = ()  # sizes of element that have masked loads and stores
     converts_half: bool = False  # between float16 and float32, in hardware
     attributes: str = ""  # LLVM's, for every function
-    tuning: tuple[str, ...] = ()  # LLVM's features that only steer code generation
     scalable_bytes: int = (
         0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
     )

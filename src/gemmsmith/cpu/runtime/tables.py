@@ -5,7 +5,21 @@ They give 3-D views, padded planes, clamped edge rows and a convolution's input 
 
 from __future__ import annotations
 
-from ..ir import I64, U8, Value, Variable, branch, constant, loop, select, when
+from ..ir import (
+    I64,
+    PTR,
+    Value,
+    Variable,
+    branch,
+    call,
+    constant,
+    forever,
+    loop,
+    maximum,
+    minimum,
+    select,
+    when,
+)
 from ..job import Extent, Walk, Work
 
 
@@ -26,39 +40,55 @@ def fill_evenly(table: Value, start: Value, stride: Value, count: Value) -> None
 
 
 def fill_window(work: Work, table: Value, first: Value, count: Value) -> None:
-    """A pointer for each output pixel and segment: into the image, to the padding row, or to a patch of both."""
+    """A pointer for each segment and output pixel. Along a line of the output they are evenly spaced."""
     job = work.job
-    down, across, merged = job.vertical, job.horizontal, job.merged_taps
-    padding, run_bytes, table_stride = work.operand("padding"), job.run * job.a_itemsize, job.table_stride
+    down, across = job.vertical, job.horizontal
     patch = Variable(work.address + job.patches_at)
-    x, lines = Variable(first % across.outputs), first // across.outputs
-    y, image = (
-        Variable(lines % down.outputs),
-        Variable(work.operand("a") + lines // down.outputs * job.image_stride),
-    )
-    with loop(0, count) as row:
-        entry = Variable(table + row * 8)
-        with loop(0, down.taps) as tap_y, loop(0, across.taps, merged) as tap_x:
-            line, left = _input_at(down, y.value, tap_y), _input_at(across, x.value, tap_x)
-            pixel = image.value + line * down.step + left * across.step
-            touches = (line >= 0) & (line < down.inputs) & (left + merged > 0) & (left < across.inputs)
-            entry.value.store(select(touches, pixel, padding))
-            with when(touches & ((left < 0) | (left + merged > across.inputs))):
-                with loop(0, run_bytes) as byte:
-                    inside = (byte >= (0 - left) * across.step) & (
-                        byte < (across.inputs - left) * across.step
-                    )
-                    (patch.value + byte).store((select(inside, pixel, padding) + byte).load(U8))
-                entry.value.store(patch.value)
-                patch.add(run_bytes)
-            entry.add(table_stride)
-        x.add(1)
-        with when(x.value == across.outputs):
-            x.set(0)
-            y.add(1)
-            with when(y.value == down.outputs):
-                y.set(0)
-                image.add(job.image_stride)
+    with loop(first // across.outputs, (first + count - 1) // across.outputs + 1) as line:
+        line_start = line * across.outputs
+        start, stop = maximum(first - line_start, 0), minimum(first + count - line_start, across.outputs)
+        image = work.operand("a") + line // down.outputs * job.image_stride
+        entries, y = Variable(table + (line_start - first) * 8), line % down.outputs
+        with loop(0, down.taps) as tap_y, loop(0, across.taps, job.merged_taps) as tap_x:
+            source = _input_at(down, y, tap_y)
+            inside = (source >= 0) & (source < down.inputs)
+            pixels = image + source * down.step
+            pixel = select(
+                inside, pixels + _input_at(across, start, tap_x) * across.step, work.operand("padding")
+            )
+            fill_evenly(
+                entries.value + start * 8, pixel, select(inside, across.stride * across.step, 0), stop - start
+            )
+            with when(inside):
+                _mend_edges(work, entries.value, pixels, tap_x, start, stop, patch)
+            entries.add(job.table_stride)
+
+
+def _mend_edges(
+    work: Work, entries: Value, pixels: Value, tap: Value, start: Value, stop: Value, patch: Variable
+) -> None:
+    """Point segments that leave the image sideways at the padding row, or at a patch of padding and pixels."""
+    job = work.job
+    across, padding, run_bytes = job.horizontal, work.operand("padding"), job.run * job.a_itemsize
+    x, direction, left_to_see = Variable(start), Variable(1), Variable(stop - start)
+    with forever() as leave_if:
+        leave_if(left_to_see.value == 0)
+        left = _input_at(across, x.value, tap)
+        begin, end = maximum(left, 0), minimum(left + job.merged_taps, across.inputs)
+        with branch(end - begin == job.merged_taps) as (whole, cut):
+            with whole:  # so is everything up to the other edge: start again from there, or finish
+                leave_if(direction.value < 0)
+                x.set(stop - 1)
+                direction.set(-1)
+            with cut:
+                (entries + x.value * 8).store(select(end > begin, patch.value, padding))
+                with when(end > begin):
+                    call("memcpy", PTR, patch.value, padding, run_bytes)
+                    target = patch.value + (begin - left) * across.step
+                    call("memcpy", PTR, target, pixels + begin * across.step, (end - begin) * across.step)
+                    patch.add(run_bytes)
+                x.add(direction.value)
+                left_to_see.add(-1)
 
 
 def _input_at(extent: Extent, output: Value, tap: Value) -> Value:
