@@ -11,7 +11,8 @@ from onnx.helper import get_attribute_value
 
 import gemmsmith as gs
 from gemmsmith import reference
-from tests.support import DATA, assert_right
+from tests.compute_library import RECORDINGS, compute_library_call
+from tests.support import assert_right
 
 
 def matmul_except_for_bool(a, b):
@@ -21,7 +22,8 @@ def matmul_except_for_bool(a, b):
 
 class TestNumpy(test_multiarray.MatmulCommon):
     # The suite takes the first to be bool. 8-bit products are left out, being int32 here.
-    types = "?hilqHILQefd"
+    # So is `long long`, which comes back as the equal type `long`.
+    types = "?hilHILefd"
     matmul = staticmethod(matmul_except_for_bool)
 
 
@@ -103,28 +105,7 @@ def test_onnx(case):
     )
 
 
-def compute_library_call(recorded):
-    """The operands and options that mean what Compute Library's did."""
-    if "alpha" in recorded:
-        return (
-            recorded["a"],
-            recorded["b"],
-            {"bias": recorded["c"], "alpha": recorded["alpha"].item(), "beta": recorded["beta"].item()},
-        )
-    a, b = (gs.Quantized(recorded[name], 1, -recorded[f"{name}_offset"]) for name in "ab")
-    if "multiplier" not in recorded:
-        return a, b, {"out_dtype": "int32"}
-    stage = gs.Requantize.fixed_point(
-        recorded["multiplier"],
-        recorded["shift"],
-        recorded["out_offset"],
-        recorded["dst"].dtype,
-        bounds=(recorded["min"], recorded["max"]),
-    )
-    return a, b, {"bias": recorded["bias"], "requantize": stage}
-
-
-@pytest.mark.parametrize("path", sorted((DATA / "compute_library").glob("*.npz")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 def test_compute_library(path, device):
     recorded = dict(np.load(path))
     a, b, options = compute_library_call(recorded)
