@@ -10,13 +10,14 @@ from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from .cards import Card
-from .cost import cheapest
+from .cost import Option, cheapest
 from .gpu import Gpu
 from .memory import Memory
 from .packing import pack
 from .plan import CudaPlan
 from .table import CudaKernel, kernels_for
 from .weights import Storage
+from .winners import problem_key, tuning_file
 
 
 class CudaBackend:
@@ -24,14 +25,14 @@ class CudaBackend:
         self.memory, self.card = memory, memory.gpu.card
         self.device = self.card.device
         self.empty, self.copy, self.overlaps = memory.empty, memory.copy, memory.overlaps
+        self.tuning = tuning_file(memory.gpu)
         self._kernels = kernels_for(self.card)
 
     def kernels(self) -> Sequence[CudaKernel]:
         return self._kernels
 
     def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
-        assert isinstance(kernel, CudaKernel)
-        return cheapest(problem, kernel, self.card)[0]
+        return self._option(problem, kernel).seconds
 
     def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> None:
         return None
@@ -40,14 +41,24 @@ class CudaBackend:
         return 1
 
     def revision(self) -> Hashable:
-        return 0
+        return self.tuning.revision
 
     def pack(self, b: Operand, purpose: Purpose) -> Storage:
         return pack(self.memory, b, purpose.fast_math)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CudaPlan:
         assert isinstance(kernel, CudaKernel)
-        return CudaPlan(self.memory, problem, kernel, cheapest(problem, kernel, self.card)[1])
+        return CudaPlan(self.memory, problem, kernel, self._option(problem, kernel).parts)
+
+    def _option(self, problem: Problem, kernel: Kernel) -> Option:
+        """What the tuner measured, if it has seen this kind of problem, and otherwise the model's estimate."""
+        assert isinstance(kernel, CudaKernel)
+        measured = self.tuning.entries().get(problem_key(problem), {})
+        if kernel.name in measured:
+            return measured[kernel.name]
+        seconds, parts = cheapest(problem, kernel, self.card)
+        # A guess must not displace a measurement.
+        return Option(max([seconds, *(2 * option.seconds for option in measured.values())]), parts)
 
 
 @functools.cache

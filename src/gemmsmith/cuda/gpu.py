@@ -21,6 +21,7 @@ from .parameters import Parameters
 Runner = Callable[[Mapping[str, int], int], None]
 """Enqueues kernels, given the address of each buffer and a stream."""
 
+_MOST_PROGRAMS = 2**31 - 1
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
 
@@ -107,6 +108,8 @@ class Gpu:
             driver.ask("cuCtxPopCurrent_v2", c_void_p)
 
     def _prepare(self, launch: Launch) -> tuple[c_void_p, _Configuration, Any, Parameters]:
+        if launch.programs > _MOST_PROGRAMS:
+            raise UnsupportedError(f"this product has {launch.programs:,} tiles, more than one launch holds; split it")
         variant = variant_of(launch, self.card.capability)
         if variant not in self._functions:
             self._functions[variant] = self._load_function(build_to_fit(variant, self.card))

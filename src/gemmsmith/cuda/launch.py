@@ -68,7 +68,7 @@ class Matrix(NamedTuple):
 class Work(NamedTuple):
     """A grid of tiles. Each batch is `parts` planes, and each of those covers `steps` steps along K."""
 
-    count: Integer
+    tiles: Integer
     row_tiles: Integer
     column_tiles: Integer
     parts: Integer | int = 1
@@ -115,7 +115,6 @@ class Tiling(NamedTuple):
     resident: int = 0  # programs that stay on each processor and loop over tiles; 0 starts one per tile
     precision: str = "ieee"  # of float32 products
     per_group: bool = False  # block scales multiply the sums of each step, not its weights
-    early: int = 1
     band: int = 8
     slice_bytes: int = 32768
     ahead: int = 0

@@ -27,8 +27,9 @@ class Torch:
                 f"device 'cuda' keeps its arrays in torch, but torch {torch.__version__} cannot use the GPU; "
                 "install a build of torch with CUDA"
             )
-        torch.cuda.init()
-        self._torch, self._device = torch, torch.device("cuda", ordinal)
+        self._torch: Any = torch
+        self._torch.cuda.init()
+        self._device = torch.device("cuda", ordinal)
         self._types = {dtype: getattr(torch, _held_as(dtype).name) for dtype in ALL}
         # The public `current_stream` builds an object each time, which takes longer than a launch.
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from .gpu import Gpu
 from .libraries import CuPy, Library, Torch, address_of
 
 _LIBRARIES: dict[Kind, Callable[[int], Library]] = {"torch": Torch, "cupy": CuPy}
+_SPECS_KEPT = 256
 
 
 class Memory:
@@ -31,11 +33,11 @@ class Memory:
 
     def empty(self, spec: Spec, like: Array | None) -> Array:
         kind = self._home if like is None else like.kind
-        return Array(self.library(kind).empty(spec.shape, spec.dtype), self._dense(spec), kind)
+        return Array(self.library(kind).empty(spec.shape, spec.dtype), _dense(spec, self._device), kind)
 
     def copy(self, array: Array, like: Array | None) -> Array:
         if not array.on_host:
-            return Array(self.library(array.kind).dense_copy(array.handle), self._dense(array.spec), array.kind)
+            return Array(self.library(array.kind).dense_copy(array.handle), _dense(array.spec, self._device), array.kind)
         values = array.handle
         dense = values.astype(values.dtype.newbyteorder("="), "C", copy=False)
         copy = self.empty(array.spec, like)
@@ -52,19 +54,17 @@ class Memory:
         self._captured.update((id(array.handle), array.handle) for array in arrays if id(array.handle) in self._uploads)
 
     def overlaps(self, first: Array, second: Array) -> bool:
-        (first_start, first_end), (second_start, second_end) = _bounds(first), _bounds(second)
-        return first_start < second_end and second_start < first_end
-
-    def _dense(self, spec: Spec) -> Spec:
-        return Spec(spec.shape, dense_strides(spec.shape, spec.dtype.itemsize), spec.dtype, False, self._device)
+        (first_start, first_end), (second_start, second_end) = _reach(first.spec), _reach(second.spec)
+        return first_start - second_end < address_of(second) - address_of(first) < first_end - second_start
 
 
-def _bounds(array: Array) -> tuple[int, int]:
-    start = address_of(array)
-    end = start + array.spec.dtype.itemsize
-    for size, stride in zip(array.spec.shape, array.spec.strides, strict=True):
-        if stride < 0:
-            start += (size - 1) * stride
-        else:
-            end += (size - 1) * stride
-    return start, end
+@functools.lru_cache(_SPECS_KEPT)
+def _dense(spec: Spec, device: str) -> Spec:
+    return Spec(spec.shape, dense_strides(spec.shape, spec.dtype.itemsize), spec.dtype, False, device)
+
+
+@functools.lru_cache(_SPECS_KEPT)
+def _reach(spec: Spec) -> tuple[int, int]:
+    """From an array's address to its lowest byte, and to just past its highest."""
+    spans = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + spec.dtype.itemsize

@@ -43,7 +43,8 @@ class CudaPlan:
             self._check_elements(addresses)
         run, scratch_bytes = self._programs.get(misaligned) or self._build(misaligned)
         if scratch_bytes:
-            scratch = Array(library.empty((scratch_bytes,), UINT8), a.spec, a.kind)
+            # The library reuses it only for later work on this stream, so it can be dropped once that is queued.
+            scratch = a._replace(handle=library.empty((scratch_bytes,), UINT8))
             addresses[SCRATCH] = address_of(scratch)
         if terms and memory.gpu.is_capturing(stream):
             memory.keep_uploads(terms.values())

@@ -48,6 +48,13 @@ def schedule(problem: Problem, kernel: CudaKernel, card: Card, parts: int, misal
     return _Scheduler(problem, kernel, card, misaligned).run(parts)
 
 
+def passes(problem: Problem, kernel: CudaKernel, card: Card) -> Steps:
+    """Only the launches that come before the product."""
+    scheduler = _Scheduler(problem, kernel, card, frozenset())
+    scheduler.operands()
+    return scheduler.steps
+
+
 class _Scheduler:
     def __init__(self, problem: Problem, kernel: CudaKernel, card: Card, misaligned: Set[str]) -> None:
         self.problem, self.kernel, self.card, self.misaligned = problem, kernel, card, misaligned
@@ -63,20 +70,20 @@ class _Scheduler:
         sizes = self.problem.batches, self.problem.m, width
         return Region(buffer, placed.dtype, placed.access, *sizes, aligned=buffer not in self.misaligned)
 
-    def run(self, parts: int) -> Steps:
-        problem, tiling = self.problem, self.kernel.tiling
+    def operands(self) -> tuple[str, tuple[object, ...], tuple[DType, DType]]:
+        """Add the passes. Gives the product's kernel, its first arguments, and the types on its two sides."""
+        problem = self.problem
         a, a_scales = self.input()
-        operands: tuple[object, ...]
-        if self.kernel.method is Method.DECODING:
-            operands = (self.readable(a), a_scales, self.weights())
-            kernel, signs = "decoding.multiply_decoded", (INT8, a.dtype)
-        else:
-            b = self.layout.rows() if problem.packed else self.plain_b()
-            operands = self.readable(a), self.readable(b, is_b=True)
-            kernel, signs = "tiles.multiply_tiles", (a.dtype, b.dtype)
         if problem.mode is Mode.EXACT:
             self.add_sums(a)
+        if self.kernel.method is Method.DECODING:
+            return "decoding.multiply_decoded", (self.readable(a), a_scales, self.weights()), (INT8, a.dtype)
+        b = self.layout.rows() if problem.packed else self.plain_b()
+        return "tiles.multiply_tiles", (self.readable(a), self.readable(b, is_b=True)), (a.dtype, b.dtype)
 
+    def run(self, parts: int) -> Steps:
+        problem, tiling = self.problem, self.kernel.tiling
+        kernel, operands, signs = self.operands()
         parts, steps = cut(problem, self.kernel, parts)
         planes = self.out
         if parts > 1:
@@ -94,15 +101,15 @@ class _Scheduler:
         self.steps.add(
             kernel,
             (*operands, target, work, tiling, self.operand),
-            min(work.count.value, tiling.resident * self.card.processors or work.count.value),
+            min(work.tiles.value, tiling.resident * self.card.processors or work.tiles.value),
             warps=tiling.warps,
             stages=tiling.stages,
             signs=signs if self.operand is INT8 else None,
         )
         if parts > 1:
-            tiles = grid(self.out, *_FINISHING_TILE)._replace(parts=work.parts)
-            arguments = (planes.matrix(), self.finishing(self.out.matrix()), tiles, *_FINISHING_TILE)
-            self.steps.add("output.add_parts", (*arguments, problem.epilogue.total), tiles.count.value)
+            work = grid(self.out, *_FINISHING_TILE)._replace(parts=work.parts)
+            arguments = (planes.matrix(), self.finishing(self.out.matrix()), work, *_FINISHING_TILE)
+            self.steps.add("output.add_parts", (*arguments, problem.epilogue.total), work.tiles.value)
         return self.steps
 
     def input(self) -> tuple[Region, Matrix | None]:

@@ -8,7 +8,7 @@ from ..core.dtypes import FLOAT32, INT32, INT64, NIBBLES, UINT4, UINT8, DType
 from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
 from .cards import HOPPER, Card
-from .launch import Launch, Work
+from .launch import Integer, Launch, Work
 from .regions import Region, ceil_div, extent, round_up
 
 SCRATCH = "scratch"
@@ -19,7 +19,8 @@ _ALONG_ROWS, _ACROSS_ROWS, _WHOLE_ROWS = (8, 256), (64, 64), (2, 1024)  # tiles
 def grid(region: Region, rows: int, columns: int | None) -> Work:
     """Tiles over a region; without `columns` each covers whole rows."""
     down, across = ceil_div(region.height, rows), ceil_div(region.width, columns) if columns else 1
-    return Work(extent(region.batches * down * across), extent(down), extent(across))
+    wide = extent(max(region.height, region.width)).wide  # rows and columns are computed in these types
+    return Work(extent(region.batches * down * across), Integer(down, wide), Integer(across, wide))
 
 
 def lift_of(dtype: DType) -> int | None:
@@ -37,6 +38,7 @@ class Steps:
     def __init__(self, card: Card) -> None:
         self.launches: list[Launch] = []
         self.scratch_bytes = 0
+        self.pass_bytes = 0  # read by passes over operands
         self._overlapped = card.capability >= HOPPER
 
     def reserve(self, region: Region, nbytes: int = 0) -> Region:
@@ -57,17 +59,17 @@ class Steps:
 
     def copy(self, source: Region, copy: Region, zeros: Region | None = None) -> Region:
         tile = _tile_for(copy, _tile_for(source, _ALONG_ROWS))
-        self._pass("copy_tiles", (source.matrix(), zeros and zeros.matrix(), copy.matrix()), grid(copy, *tile), tile)
+        self._pass("copy_tiles", source, (zeros and zeros.matrix(), copy.matrix()), grid(copy, *tile), tile)
         return copy
 
     def sum_rows(self, source: Region, sums: Region, lift: int | None = None) -> Region:
         tile = _tile_for(source, _WHOLE_ROWS)
-        self._pass("sum_rows", (source.matrix(), lift, sums.matrix()), grid(sums, tile[0], None), tile)
+        self._pass("sum_rows", source, (lift, sums.matrix()), grid(sums, tile[0], None), tile)
         return sums
 
     def pack_nibbles(self, source: Region, lift: int, words: Region) -> None:
         work = grid(words._replace(width=words.width * BLOCK_UNIT), *_ACROSS_ROWS)
-        self._pass("pack_nibbles", (source.matrix(), lift, words.matrix()), work, _ACROSS_ROWS)
+        self._pass("pack_nibbles", source, (lift, words.matrix()), work, _ACROSS_ROWS)
 
     def quantize(self, source: Region, dtype: DType, per: str) -> tuple[Region, Region]:
         """The int8 levels of a float operand, held as `dtype`, and their scales for each "row" or "block"."""
@@ -84,11 +86,12 @@ class Steps:
         scales = self.reserve(scales)
         if per == "block":
             scales = scales.transposed()
-        self._pass(kernel, (source.matrix(), levels.matrix(), scales.matrix()), work, tile)
+        self._pass(kernel, source, (levels.matrix(), scales.matrix()), work, tile)
         return levels, scales
 
-    def _pass(self, kernel: str, arguments: tuple[Any, ...], work: Work, tile: tuple[int, int]) -> None:
-        self.add(f"passes.{kernel}", (*arguments, work, *tile), work.count.value)
+    def _pass(self, kernel: str, source: Region, rest: tuple[Any, ...], work: Work, tile: tuple[int, int]) -> None:
+        self.pass_bytes += source.batches * source.height * source.width * source.dtype.itemsize
+        self.add(f"passes.{kernel}", (source.matrix(), *rest, work, *tile), work.tiles.value)
 
 
 def _tile_for(source: Region, usual: tuple[int, int]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.dtypes import BFLOAT16, BYTES, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
 from ..core.kernel import FORMULA, Capability, Kernel, Requirement, Types
@@ -19,12 +20,22 @@ class Method(enum.Enum):
     DECODING = "decoding"  # quantised weights are widened in registers
 
 
+class Speed(NamedTuple):
+    """One processor's cycles, fitted to measurements on an H200."""
+
+    alone: int  # a step along K, for a program that has the processor to itself
+    shared: int  # the same for each program, when there are enough to keep it busy
+    tile: int  # starting and finishing a tile
+    programs: int  # how many fit at once
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CudaKernel(Kernel):
     method: Method
     family: str
     tiling: Tiling
     operand_bytes: int
+    speed: Speed
 
 
 def _types(mode: Mode, a: frozenset[DType], b: frozenset[DType], fast_math: bool = False) -> Types:
@@ -69,7 +80,7 @@ _FOR_DESCRIPTORS = (
 )
 
 
-def row(method: Method, family: str, tiling: Tiling, suffix: str = "") -> CudaKernel:
+def row(method: Method, family: str, tiling: Tiling, speed: Speed = Speed(600, 500, 2000, 2), suffix: str = "") -> CudaKernel:
     operand_bytes, capabilities, types = _FAMILIES[family]
     tile = tiling.rows, tiling.columns, tiling.depth
     return CudaKernel(
@@ -82,20 +93,40 @@ def row(method: Method, family: str, tiling: Tiling, suffix: str = "") -> CudaKe
         family=family,
         tiling=tiling,
         operand_bytes=operand_bytes,
+        speed=speed,
     )
 
 
+_PERSISTENT, _MASKED, _DECODING = Method
+# Tilings are rows, columns, depth, warps, stages and resident programs.
 TABLE = (
-    row(Method.PERSISTENT, "f16", Tiling(128, 256, 64, 8, 4, resident=1)),
-    row(Method.PERSISTENT, "s8", Tiling(128, 256, 128, 8, 4, resident=1)),
-    row(Method.PERSISTENT, "tf32", Tiling(128, 128, 32, 8, 4, resident=1, precision="tf32")),
-    row(Method.MASKED, "f16", Tiling(64, 64, 64)),
-    row(Method.MASKED, "s8", Tiling(64, 64, 128)),
-    row(Method.MASKED, "f32", Tiling(64, 64, 16)),
-    row(Method.DECODING, "s8w4", Tiling(16, 64, 128)),
-    row(Method.DECODING, "f16w", Tiling(16, 64, 128, ahead=16)),
-    row(Method.DECODING, "f32w", Tiling(16, 64, 32)),
-    row(Method.DECODING, "s8b", Tiling(16, 64, 32, 4, 6, per_group=True)),
+    row(_PERSISTENT, "f16", Tiling(128, 256, 64, 8, 4, 1)),
+    row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 3, 2, slice_bytes=16384)),
+    row(_PERSISTENT, "f16", Tiling(128, 64, 64, 4, 4)),
+    row(_PERSISTENT, "f16", Tiling(64, 128, 128, 4, 4)),
+    row(_PERSISTENT, "f16", Tiling(64, 64, 64, 4, 4, 3)),
+    row(_PERSISTENT, "f16", Tiling(32, 32, 256, 4, 4)),
+    row(_MASKED, "f16", Tiling(128, 128, 64, 8, 3)),
+    row(_MASKED, "f16", Tiling(64, 64, 64, 4, 4)),
+    row(_MASKED, "f16", Tiling(16, 64, 128, 4, 4)),
+    row(_PERSISTENT, "s8", Tiling(128, 256, 128, 8, 4, 1)),
+    row(_PERSISTENT, "s8", Tiling(128, 128, 128, 4, 3, 2, slice_bytes=16384)),
+    row(_PERSISTENT, "s8", Tiling(128, 64, 128, 4, 4)),
+    row(_PERSISTENT, "s8", Tiling(64, 128, 256, 4, 4)),
+    row(_PERSISTENT, "s8", Tiling(64, 64, 128, 4, 4, 3)),
+    row(_PERSISTENT, "s8", Tiling(32, 32, 512, 4, 4)),
+    row(_MASKED, "s8", Tiling(128, 128, 128, 8, 3)),
+    row(_MASKED, "s8", Tiling(64, 64, 128, 4, 4)),
+    row(_MASKED, "s8", Tiling(16, 64, 256, 4, 4)),
+    row(_PERSISTENT, "tf32", Tiling(128, 256, 32, 8, 4, 1, "tf32")),
+    row(_MASKED, "tf32", Tiling(64, 64, 32, 4, 4, precision="tf32")),
+    row(_MASKED, "f32", Tiling(64, 64, 32, 4, 3)),
+    row(_MASKED, "f32", Tiling(16, 64, 32, 4, 4)),
+    row(_DECODING, "s8w4", Tiling(16, 64, 128, 4, 4)),
+    row(_DECODING, "f16w", Tiling(16, 64, 128, 4, 4, ahead=16)),
+    row(_DECODING, "f16w", Tiling(128, 128, 64, 8, 4)),
+    row(_DECODING, "f32w", Tiling(4, 64, 64, 4, 3)),
+    row(_DECODING, "s8b", Tiling(16, 64, 32, 4, 6, per_group=True)),
 )
 
 

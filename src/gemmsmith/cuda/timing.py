@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -10,6 +12,7 @@ from .cards import Card
 from .regions import ceil_div
 
 _MOST_COPIES = 64
+_FEWEST_CALLS = 16  # in one graph, so that the pause between replays counts for little
 
 
 def copies_past_cache(card: Card, nbytes: int) -> int:
@@ -17,28 +20,46 @@ def copies_past_cache(card: Card, nbytes: int) -> int:
     return min(ceil_div(3 * card.cache_bytes, max(nbytes, 1)), _MOST_COPIES)
 
 
-class Recording:
-    """Calls in a CUDA graph, whose replay leaves the host's cost out. Each must have run once before."""
+class Stopwatch:
+    def __init__(self, card: Card) -> None:
+        self._cuda: Any = torch.cuda
+        self._stream = self._cuda.Stream(card.ordinal)
 
-    def __init__(self, calls: Sequence[Callable[[], object]], stream: torch.cuda.Stream) -> None:
-        self._count, self._stream = len(calls), stream
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream):
-            self._graph.capture_begin(capture_error_mode="thread_local")
+    def record(self, calls: Sequence[Callable[[], object]]) -> Recording:
+        """Warm the calls up and put them in a CUDA graph, whose replay leaves the host's cost out."""
+        cuda, rounds = self._cuda, ceil_div(_FEWEST_CALLS, len(calls))
+        cuda.synchronize(self._stream.device)
+        cuda.empty_cache()  # the memory of earlier graphs, which cannot be reclaimed during a capture
+        graph = cuda.CUDAGraph()
+        with cuda.stream(self._stream):
+            for call in calls:
+                call()
+            graph.capture_begin(capture_error_mode="thread_local")
             try:
-                for call in calls:
+                for call in [*calls] * rounds:
                     call()
             finally:
-                self._graph.capture_end()
+                graph.capture_end()
+        return Recording(graph, self._stream, rounds * len(calls))
 
-    def seconds(self, replays: int = 1) -> float:
-        """The time of one call, between device events."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with torch.cuda.stream(self._stream):
+
+class Recording:
+    def __init__(self, graph: Any, stream: Any, calls: int) -> None:
+        self._graph, self._stream, self._calls = graph, stream, calls
+        self._replay_seconds = self._time(1)
+
+    def seconds(self, duration: float) -> float:
+        """The time of one call, between device events about `duration` seconds apart."""
+        return self._time(math.ceil(duration / self._replay_seconds)) / self._calls
+
+    def _time(self, replays: int) -> float:
+        cuda: Any = torch.cuda
+        start, end = (cuda.Event(enable_timing=True) for _ in range(2))
+        with cuda.stream(self._stream):
             self._graph.replay()  # keeps the card busy while the host enqueues the rest
             start.record()
             for _ in range(replays):
                 self._graph.replay()
             end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / (replays * self._count)
+        return float(start.elapsed_time(end)) / 1e3 / replays

@@ -8,14 +8,9 @@ from .compile_time import given
 
 @triton.jit
 def wait_for_inputs(overlapped: tl.constexpr):
-    """Where launches overlap, a kernel starts while the one before it still runs, and must touch no memory."""
+    """On Hopper a kernel starts while the one before it still runs. It waits here, and lets the next one start."""
     if overlapped:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def let_next_start(overlapped: tl.constexpr):
-    if overlapped:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 

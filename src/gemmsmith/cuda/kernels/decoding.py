@@ -7,7 +7,7 @@ right, which suits an `a` with few rows. A group is 32 values along K; every blo
 import triton
 import triton.language as tl
 
-from .addressing import address, let_next_start, locate, read, read_compact, read_tile, wait_for_inputs
+from .addressing import address, locate, read, read_compact, read_tile, wait_for_inputs
 from .compile_time import given
 from .output import deliver
 from .tiles import settled
@@ -29,7 +29,6 @@ def multiply_decoded(a, a_scales, weights, target, work, tiling, operand: tl.con
     if weights.per_word == 8 and overlapped and tiling.ahead:
         _prefetch(weights, batch, column, first * count, tiling.columns, tiling.ahead)
     wait_for_inputs(overlapped)
-    let_next_start(overlapped and tiling.early == 1)
     for step in tl.range(first, tl.minimum(first + work.steps, work.all_steps), num_stages=tiling.stages):
         groups = step * count + tl.arange(0, count)[:, None]
         scales = None
@@ -47,7 +46,6 @@ def multiply_decoded(a, a_scales, weights, target, work, tiling, operand: tl.con
         else:
             left = _read_weights(weights, batch, column, step, scales, tiling, operand)
             sums = settled(tl.dot(left, right, sums, input_precision=tiling.precision, out_dtype=total))
-    let_next_start(overlapped and tiling.early == 2)
     deliver(sums.T, target, plane, row, column, target.slices)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .addressing import address, locate, read_compact, wait_for_inputs, write_tile, let_next_start
+from .addressing import address, locate, read_compact, wait_for_inputs, write_tile
 from .compile_time import given
 from .emitter import apply_formula
 
@@ -32,7 +32,6 @@ def add_parts(parts, target, work, rows: tl.constexpr, columns: tl.constexpr, to
     """Finish a product that was cut along K. The parts are added in order, so every run gives the same bits."""
     batch, row, column = locate(tl.program_id(0), work, rows, columns)
     wait_for_inputs(overlapped)
-    let_next_start(overlapped)
     sums = tl.zeros((rows, columns), total)
     down = row + tl.arange(0, rows)[:, None]
     across = column + tl.arange(0, columns)[None, :]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .addressing import address, let_next_start, locate, read_compact, read_tile, wait_for_inputs, write_tile
+from .addressing import address, locate, read_compact, read_tile, wait_for_inputs, write_tile
 from .compile_time import given
 from .words import GROUP, encode_nibbles
 
@@ -11,7 +11,6 @@ from .words import GROUP, encode_nibbles
 @triton.jit
 def _begin(work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
     wait_for_inputs(overlapped)
-    let_next_start(overlapped)
     return locate(tl.program_id(0), work, rows, columns, 1)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .addressing import let_next_start, locate, read_tile, wait_for_inputs
+from .addressing import locate, read_tile, wait_for_inputs
 from .compile_time import assemble
 from .output import deliver
 
@@ -12,17 +12,16 @@ from .output import deliver
 def multiply_tiles(a, b, target, work, tiling, operand: tl.constexpr, overlapped: tl.constexpr):
     """`a` is M×K and `b` is N×K; both are multiplied as the type `operand`."""
     wait_for_inputs(overlapped)
-    let_next_start(overlapped and tiling.early == 1)
     if tiling.resident:
         # Flattening lets the next tile's loads run under this tile's epilogue.
-        for index in tl.range(tl.program_id(0), work.count, tl.num_programs(0), flatten=True):
-            _multiply_tile(index, a, b, target, work, tiling, operand, False)
+        for index in tl.range(tl.program_id(0), work.tiles, tl.num_programs(0), flatten=True):
+            _multiply_tile(index, a, b, target, work, tiling, operand)
     else:
-        _multiply_tile(tl.program_id(0), a, b, target, work, tiling, operand, overlapped and tiling.early == 2)
+        _multiply_tile(tl.program_id(0), a, b, target, work, tiling, operand)
 
 
 @triton.jit
-def _multiply_tile(index, a, b, target, work, tiling, operand: tl.constexpr, release: tl.constexpr):
+def _multiply_tile(index, a, b, target, work, tiling, operand: tl.constexpr):
     plane, row, column = locate(index, work, tiling.rows, tiling.columns, tiling.band)
     batch = plane // work.parts
     first = plane % work.parts * work.steps
@@ -37,7 +36,6 @@ def _multiply_tile(index, a, b, target, work, tiling, operand: tl.constexpr, rel
         sums = tl.dot(left.to(operand), right.T, sums, input_precision=tiling.precision, out_dtype=total)
         if left.dtype.primitive_bitwidth != operand.primitive_bitwidth:
             sums = settled(sums)
-    let_next_start(release)
     deliver(sums, target, plane, row, column, target.slices)
 
 
