@@ -89,7 +89,7 @@ class Service:
 
     def time(self, seconds: float) -> float:
         """The median time of a call over about `seconds`, once threads are awake and caches are warm."""
-        with _caller_on_its_own_core(self._threads):
+        with _a_core_for_each_thread():
             return self._median_seconds(seconds)
 
     def _median_seconds(self, seconds: float) -> float:
@@ -117,20 +117,23 @@ class Service:
 
 
 @contextmanager
-def _caller_on_its_own_core(threads: int) -> Iterator[None]:
-    """Linux may wake all threads of a stopped process on one core, and leave them there for a whole round.
+def _a_core_for_each_thread() -> Iterator[None]:
+    """Linux may wake threads of a stopped process on one core, and leave them there for a whole round.
 
-    A pool whose threads wait for each other by spinning then runs a hundred times slower than it can.
+    A pool whose threads wait for each other by spinning then runs a hundred times slower than it can. Cores
+    also differ in speed, so every contender's calling thread gets the same one.
     """
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-    if threads == 1 or len(cores) < 2:
+    if len(cores) < 2:
         yield
         return
-    caller, own = threading.get_native_id(), {max(cores)}
-    # Threads that a library has placed itself stay where they are.
-    free = [task for task in map(int, os.listdir("/proc/self/task")) if os.sched_getaffinity(task) == cores]
+    *others, own = sorted(cores)
+    # Threads that a library has placed itself stay where they are. A pool's own are numbered in a row.
+    tasks = sorted(map(int, os.listdir("/proc/self/task")))
+    free = [task for task in tasks if os.sched_getaffinity(task) == cores]
+    caller, places = threading.get_native_id(), cycle(others)
     for task in free:
-        os.sched_setaffinity(task, own if task == caller else cores - own)
+        os.sched_setaffinity(task, {own if task == caller else next(places)})
     try:
         yield
     finally:
