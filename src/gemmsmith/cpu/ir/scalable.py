@@ -45,6 +45,8 @@ def to_scalable(value: Value) -> Value:
 
 
 def to_fixed(value: Value, lanes: int) -> Value:
+    if not value.type.scalable:
+        return value
     type = value.type.element * lanes
     return call(f"llvm.vector.extract.{type.suffix}.{value.type.suffix}", type, value, constant(I64, 0))
 

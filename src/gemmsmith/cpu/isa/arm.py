@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from ..codegen.multipliers import Multiplier
 from ..codegen.vectors import part
-from ..ir import I32, I64, VOID, Type, Value, call, constant, shuffle, type_of, when
+from ..ir import I32, I64, VOID, Value, call, constant, shuffle, type_of, when
 from ..layout import Format
 from .base import Isa
 
@@ -48,29 +48,21 @@ class ByLane(Multiplier):
 
     a_by_lane: ClassVar[bool] = True
 
-    @property
-    def a_unit(self) -> Type:
-        return type_of(self.a) if self.depth == 1 else I32
-
     def read_row(self, start: Value, count: int) -> Callable[[int], Value]:
-        unit = self.a_unit
+        unit = type_of(self.a) if self.depth == 1 else I32
         together = math.gcd(REGISTER_BYTES // unit.size, count // self.depth)
         if together == 1:
             return super().read_row(start, count)
 
         @functools.cache
         def segment(index: int) -> Value:
-            return self.load_segment(start + index * together * unit.size, unit * together)
+            return (start + index * together * unit.size).load(unit * together)
 
-        return lambda offset: self.lane_of(
-            segment(offset // self.depth // together), offset // self.depth % together
-        )
+        def lane(offset: int) -> Value:
+            index, within = divmod(offset // self.depth, together)
+            return shuffle(segment(index), None, [within] * self.lanes)
 
-    def load_segment(self, address: Value, type: Type) -> Value:
-        return address.load(type)
-
-    def lane_of(self, segment: Value, index: int) -> Value:
-        return shuffle(segment, None, [index] * self.lanes)
+        return lane
 
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
         """Weights that are stored for a matrix instruction have two words to a column; take one."""

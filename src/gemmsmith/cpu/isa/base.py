@@ -23,6 +23,7 @@ class Isa:
         0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
     )
     looks_up_nibbles: bool = False
+    stream_distance: int = 0  # bytes to prefetch ahead in a long run, if that helps the hardware
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
     def lanes(self, dtype: DType) -> int:

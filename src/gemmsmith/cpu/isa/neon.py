@@ -118,12 +118,12 @@ def block_sdot(isa: Isa, cycles: float = 0.65) -> LaneBlocks:
 
 
 def float_input_kernels(isa: Isa, layout: Layout) -> Iterator[CpuKernel]:
-    """Rows that widen 8- or 4-bit weights to float32."""
-    yield from rows.quantized_weights(fmla(isa), layout).kernels({"interleaved": [(6, 4)], "gemv": [(1, 4)]})
-    yield from rows.quantized_weights(blockwise_fmla(isa), layout).kernels({"gemv": [(1, 4)]})
+    """Rows that widen 8- or 4-bit weights to float32. Widening fills the pipes, so a narrow GEMV will do."""
+    yield from rows.quantized_weights(fmla(isa), layout).kernels({"interleaved": [(6, 4)], "gemv": [(1, 2)]})
+    yield from rows.quantized_weights(blockwise_fmla(isa), layout).kernels({"gemv": [(1, 3)]})
 
 
-HALF_TILES: Tiles = {"interleaved": [(6, 4)], "gemv": [(1, 8)]}
+HALF_TILES: Tiles = {"interleaved": [(6, 4)], "gemv": [(1, 4)]}
 BLOCK_TILES: Tiles = {"hybrid": [(4, 2)], "gemv": [(1, 4)]}
 _FLOAT32: Tiles = {
     "hybrid": [(6, 4), (8, 2)],
@@ -137,16 +137,16 @@ _FLOAT32: Tiles = {
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     single = fmla(NEON)
     yield from rows.floats(single).kernels(_FLOAT32)
-    yield from rows.floats(fmla(NEON, FLOAT64)).kernels({"hybrid": [(6, 4)]})
+    yield from rows.floats(fmla(NEON, FLOAT64)).kernels({"hybrid": [(4, 4)]})
     for sums in (INT16, INT32, INT64):
         # NEON has no 64-bit multiply, so that tile must leave room in the general registers.
-        yield from rows.integers(NEON, sums).kernels({"hybrid": [(2, 2) if sums is INT64 else (4, 4)]})
+        yield from rows.integers(NEON, sums).kernels({"hybrid": [(2, 1) if sums is INT64 else (4, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels(HALF_TILES)
     for bits in (8, 4):
         layout = rows.narrow_layout(single.lanes, bits)
         products = LongProducts(NEON, INT32, INT16, INT16)
-        yield from rows.exact_products(products, layout).kernels({"interleaved": [(6, 4)]})
+        yield from rows.exact_products(products, layout).kernels({"interleaved": [(5, 4)]})
         dots = LongDots(NEON, INT32, INT8, INT8, depth=4, cycles=3.0)
         yield from rows.exact_products(dots, layout).kernels({"gemv": [(1, 4)]})
         yield from float_input_kernels(NEON, layout)

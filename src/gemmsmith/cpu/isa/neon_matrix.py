@@ -83,7 +83,7 @@ class MatrixProducts(Multiplier):
                     return (panel + pair % 2 * REGISTER_BYTES).load(I32 * 4)
 
                 a = functools.partial(self.pair_of_rows, tile, k=k, steps=steps, step=step)
-                outer_product(squares, a, b, self.multiply_add)
+                outer_product(squares, a, b, self.multiply_add, hold_rows=True)
 
         tile.along_k(self.depth, 2, lambda k: multiply(k, 1), self.a.itemsize, lambda k: multiply(k, 2))
         return [
@@ -107,12 +107,14 @@ class InterleavedMatrixProducts(MatrixProducts):
         return Interleaving(2, _UNIT_BYTES)
 
     def pair_of_rows(self, tile: Tile, pair: int, k: Value, steps: int, step: int) -> Value:
-        # A pass, and so the one step after the last pass, starts a square.
-        row: Value = tile.a(0) + tile.work.job.staged_stride * (2 * pair + step)
-        return (row + k * self.a.itemsize).load(I32 * 4)
+        stride = tile.staged_stride
+        first: Value = tile.a(0) + stride * (2 * pair)
+        if steps == 1:
+            return self.a_interleaving.column(first, stride, k // self.depth).load(I32 * 4)
+        return (first + stride * step + k * self.a.itemsize).load(I32 * 4)  # a pass is one square
 
 
-_IN_PLACE: rows.Tiles = {"hybrid": [(6, 4)], "gemv": [(2, 6)]}
+_IN_PLACE: rows.Tiles = {"hybrid": [(4, 4)], "gemv": [(2, 6)]}
 _INTERLEAVED: rows.Tiles = {"interleaved": [(8, 3)]}
 
 

@@ -38,7 +38,7 @@ from ..machine import Cpu
 from . import neon
 from .arm import REGISTER_BYTES
 from .neon import NEON_DOT
-from .sve import at_length, load_in_every_segment
+from .sve import at_length, broadcast_word
 
 SME2 = replace(NEON_DOT, name="sme2", features=(*NEON_DOT.features, "sme2"))
 
@@ -86,15 +86,6 @@ class _Streaming(MultiplyAdd):
                 sme("str", index.to(I32), buffer + index * self.isa.scalable_bytes, 0)
             sme("set.tpidr2", constant(I64, 0))
 
-    def load_steps(self, tile: Tile, vector: int, k: Value, steps: int) -> list[Value]:
-        """A panel's operands for one step, or for a whole pass."""
-        type = self.operand_type
-        if steps == 1:
-            return [tile.b(vector, k).load(type)]
-        everything = call(f"llvm.aarch64.sve.ptrue.c{type.bits}", _COUNTER)
-        name = f"llvm.aarch64.sve.ld1.pn.x{steps}.{type.suffix}"
-        return call_for_several(name, type, steps, everything, tile.b(vector, k))
-
     def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
         raise NotImplementedError
 
@@ -138,6 +129,15 @@ class OuterProducts(_Streaming):
         loads = round_up(rows, self.lanes) // self.lanes + vectors
         return (_TILES + 0.25 * loads) * self.lanes * self.cycles
 
+    def _load_steps(self, tile: Tile, vector: int, k: Value, steps: int) -> list[Value]:
+        """A panel's operands for one step, or for a whole pass."""
+        type = self.operand_type
+        if steps == 1:
+            return [tile.b(vector, k).load(type)]
+        everything = call(f"llvm.aarch64.sve.ptrue.c{type.bits}", _COUNTER)
+        name = f"llvm.aarch64.sve.ld1.pn.x{steps}.{type.suffix}"
+        return call_for_several(name, type, steps, everything, tile.b(vector, k))
+
     def _outer_product(self, number: int, a: Value, b: Value) -> None:
         every = every_lane(a.type)
         sme(f"{_OUTER_PRODUCTS[self.a]}.{a.type.suffix}", number, every, every, a, b)
@@ -149,9 +149,9 @@ class OuterProducts(_Streaming):
                 self._outer_product(number, operand, operand)
 
     def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
-        stride = tile.work.job.staged_stride
+        stride = tile.staged_stride
         first = self.a_interleaving.column(tile.a(0), stride, k >> (self.depth.bit_length() - 1))
-        panels = [self.load_steps(tile, vector, k, steps) for vector in range(tile.vectors)]
+        panels = [self._load_steps(tile, vector, k, steps) for vector in range(tile.vectors)]
         for step in range(steps):
             for group in range(tile.rows // self.lanes):
                 a = (first + stride * (group * self.lanes + step)).load(self.operand_type)
@@ -178,14 +178,15 @@ class VectorProducts(_Streaming):
     def multiply_steps(self, tile: Tile, k: Value, steps: int) -> None:
         type, address = self.operand_type, tile.a(0) + k * self.a.itemsize
         if steps == 1:
-            a = address.load(I32).splat(scalable(I32)).view(type)
+            a = broadcast_word(address).view(type)
         else:
-            a = load_in_every_segment(address, type.element)
+            # Each 16 bytes of a register take their lane from among themselves, so repeat the 16 bytes of A.
+            a = call(f"llvm.aarch64.sve.ld1rq.{type.suffix}", type, every_lane(type), address)
         for group, first in enumerate(range(0, tile.vectors, _TOGETHER)):
-            vectors = range(first, min(first + _TOGETHER, tile.vectors))
-            panels = [self.load_steps(tile, vector, k, steps) for vector in vectors]
-            panels += panels[-1:] * (_TOGETHER - len(panels))
-            for step, operands in enumerate(zip(*panels, strict=True)):
+            vectors = [min(first + index, tile.vectors - 1) for index in range(_TOGETHER)]
+            for step in range(steps):
+                # Loading along a panel, four at a time, would cost a move for each to regroup them.
+                operands = (tile.b(vector, k + step * self.depth).load(type) for vector in vectors)
                 sme(f"{_VECTOR_PRODUCTS[self.a]}.vg1x4.{type.suffix}", group, *operands, a, step)
 
     def store_za(self, tile: Tile, store: Store) -> None:
@@ -225,5 +226,5 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield rows.half_weights(few_rows, element).kernel("gemv", 1, 2 * vectors)
     octets = Layout(INT8, lanes, 4)
     yield from _outer_kernels(rows.quantized_weights(single, octets), (2, 2))
-    yield rows.quantized_weights(few_rows, octets).kernel("gemv", 1, vectors)
+    yield rows.quantized_weights(few_rows, octets).kernel("gemv", 1, max(vectors // 2, 1))
     yield rows.block_products(neon.block_sdot(isa, 0.65 * registers), octets).kernel("hybrid", 2, vectors)
