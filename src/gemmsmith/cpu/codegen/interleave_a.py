@@ -26,7 +26,7 @@ class Interleaving(NamedTuple):
         return address
 
     def apply(self, isa: Isa, work: Work, row_bytes: Value) -> None:
-        """Rows that complete the last group hold anything; they reach only rows of the result that are dropped."""
+        """Rows that complete the last group hold anything, and reach only sums that are dropped."""
         side = min(self.rows, isa.vector_bytes // self.unit_bytes)
         type, stride = Type("unsigned", 8 * self.unit_bytes) * side, work.job.staged_stride
 

@@ -47,6 +47,7 @@ _VECTOR_PRODUCTS = {FLOAT32: "fmla.lane", BFLOAT16: "fdot.lane.za32", INT8: "sdo
 _COUNTER = Opaque("void", 0, spelling='target("aarch64.svcount")')
 _TILES, _ALL_OF_ZA = 4, 0xFF
 _TOGETHER = 4  # vectors that one instruction loads or multiplies
+_CYCLES = 4.0  # per outer product: the unit starts one a cycle, but serves a cluster of about four cores
 
 Store = Callable[[Tile, Sums], None]
 
@@ -128,6 +129,10 @@ class OuterProducts(_Streaming):
         # A tile waits for its own last product, so a step with fewer than four takes no less time.
         loads = round_up(rows, self.lanes) // self.lanes + vectors
         return (_TILES + 0.25 * loads) * self.lanes * self.cycles
+
+    def widening_cycles(self, weights: Format) -> float:
+        registers = self.isa.scalable_bytes // REGISTER_BYTES
+        return registers * neon.fmla(self.isa).widening_cycles(weights)
 
     def _load_steps(self, tile: Tile, vector: int, k: Value, steps: int) -> list[Value]:
         """A panel's operands for one step, or for a whole pass."""
@@ -214,11 +219,13 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     }
     for element, family in families.items():
         types = isa, FLOAT32 if element.is_float else INT32, element, element, 4 // element.itemsize
-        yield from _outer_kernels(family(OuterProducts(*types, cycles=1 / lanes)), (2, 2), (1, 4), (4, 1))
-        yield family(VectorProducts(*types)).kernel("gemv", 1, 16, "1x16vl")
+        yield from _outer_kernels(
+            family(OuterProducts(*types, cycles=_CYCLES / lanes)), (2, 2), (1, 4), (4, 1)
+        )
+        yield family(VectorProducts(*types, cycles=_CYCLES / 2)).kernel("gemv", 1, 16, "1x16vl")
 
     # Weights under float input share those layouts. With few rows, NEON widens them in its registers.
-    single = OuterProducts(isa, FLOAT32, FLOAT32, FLOAT32, cycles=1 / lanes)
+    single = OuterProducts(isa, FLOAT32, FLOAT32, FLOAT32, cycles=_CYCLES / lanes)
     registers = cpu.streaming_bytes // REGISTER_BYTES
     few_rows, vectors = neon.fmla(isa, cycles=0.5 * registers), 4 // registers
     for element in (FLOAT16, BFLOAT16):

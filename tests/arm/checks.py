@@ -1,0 +1,137 @@
+"""What the tests do inside an Arm process. It does not import pytest, which is slow under emulation."""
+
+import ctypes
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+import gemmsmith as gs
+from gemmsmith import verify
+from gemmsmith.core.dtypes import FLOAT32
+from gemmsmith.core.rules import Mode
+from gemmsmith.cpu import jit, machine
+from gemmsmith.cpu.ir import I32, I64, PTR, constant, give, loop
+from gemmsmith.cpu.isa.base import Isa
+from gemmsmith.cpu.isa.sme import SME2, sme
+from tests.compute_library import RECORDINGS, compute_library_call
+
+# The emulated process hands compilation to the host, so keep hold of its own compiler.
+_own_compiler = jit.object_code
+
+
+def announce(case):
+    """An emulated process replaces this, so that the host can name the case that crashed it."""
+
+
+def detected():
+    cpu = machine.detect()
+    return cpu.architecture, cpu.features, cpu.scalable_bytes, cpu.streaming_bytes
+
+
+def check_kernel(name, level, every_type):
+    (kernel,) = (kernel for kernel in gs.kernels() if kernel.name == name)
+    if not every_type:
+        kernel = replace(kernel, types=tuple(_fewer(types, kernel.multiplier) for types in kernel.types))
+    return verify.check_kernel(kernel, level=level, announce=announce)
+
+
+def _fewer(types, multiplier):
+    """One float and one integer type for `a`, and one type for `b`. The others differ only in conversion."""
+
+    def one_of(members, *preferred):
+        return [*(dtype for dtype in preferred if dtype in members), *sorted(members, key=str)][:1]
+
+    floats = {dtype for dtype in types.a if dtype.is_float}
+    integers = set() if types.mode is Mode.FLOAT else types.a - floats
+    own_a, own_b = (FLOAT32, FLOAT32) if types.fast_math else (multiplier.a, multiplier.b)
+    return types._replace(
+        a=frozenset(one_of(floats, own_a, FLOAT32) + one_of(integers, own_a)),
+        b=frozenset(one_of(types.b, own_b)),
+    )
+
+
+def check_random(seeds):
+    return verify.check_random(seeds, announce=announce)
+
+
+def compute_library_mismatches(names):
+    """Run the 8-bit recordings on each of these kernels; gives the runs, and the wrong ones."""
+    runs, wrong = [], []
+    for path in RECORDINGS:
+        recorded = dict(np.load(path))
+        if recorded["dst"].dtype.kind not in "iu":
+            continue
+        a, b, options = compute_library_call(recorded)
+        for name in names:
+            result = gs.Gemm(b, kernel=name, **options)(a)
+            runs.append((path.stem, name))
+            if not np.array_equal(result.data if "requantize" in options else result, recorded["dst"]):
+                wrong.append(runs[-1])
+    return runs, wrong
+
+
+def rows_alone_and_together(dtype, fast_math):
+    """A layer's kernel and result for its last row, alone and among many."""
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(40, 135)).astype(np.float32), rng.normal(size=(135, 300)).astype(dtype)
+    layer = gs.Gemm(b, fast_math=fast_math, bias=rng.normal(size=300).astype(np.float32))
+    return [(layer.explain(rows).chosen, layer(rows)[-1]) for rows in (a[-1:], a)]
+
+
+def product_under_another_rounding_mode():
+    """The results under the default mode and another, on two threads, then the mode and flags left behind."""
+    libc, towards_zero, every_flag = ctypes.CDLL(None), 0xC00000, 0x1F
+    a = np.random.default_rng(0).normal(size=(160, 160)).astype(np.float32)
+    threads = gs.get_num_threads()
+    gs.set_num_threads(2)
+    layer = gs.Gemm(a)
+    usual = layer(a)
+    libc.fesetround(towards_zero)
+    libc.feclearexcept(every_flag)
+    try:
+        return usual, layer(a), libc.fegetround() == towards_zero, libc.fetestexcept(every_flag)
+    finally:
+        libc.fesetround(0)
+        gs.set_num_threads(threads)
+
+
+@dataclass(frozen=True)
+class _ZaUser:
+    """Code that keeps data in ZA across a call, by the procedure call standard's lazy save."""
+
+    vector_bytes: int
+    isa: ClassVar[Isa] = SME2
+    exports: ClassVar[tuple[str, ...]] = ("hold", "release")
+
+    def build(self, module):
+        with module.function("hold", PTR, PTR, exported=True) as function:
+            data, note = function.arguments
+            sme("za.enable")
+            with loop(0, self.vector_bytes) as index:
+                sme("ldr", index.to(I32), data + index * self.vector_bytes, 0)
+            sme("set.tpidr2", note.to(I64))
+        with module.function("release", result=I64, exported=True):
+            note = sme("get.tpidr2", result=I64)
+            sme("set.tpidr2", constant(I64, 0))
+            sme("za.disable")
+            give(note)
+
+
+def product_with_a_lazy_save_pending():
+    """The product of ones, the caller's ZA as held and as saved, and its note if that is still set."""
+    side = machine.detect().streaming_bytes
+    layer = gs.Gemm(np.ones((9, 5), np.float32), kernel="sme2_interleaved_f32_2vlx2vl")
+    a = np.ones((3, 9), np.float32)
+    layer(a)
+    held = np.random.default_rng(0).integers(1, 256, (side, side), np.uint8)
+    saved = np.zeros_like(held)
+    note = np.array([saved.ctypes.data, side], np.uint64)
+    code = jit.load(_ZaUser(side))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code["hold"])(held.ctypes.data, note.ctypes.data)
+    result = layer(a)
+    return result, held, saved, ctypes.CFUNCTYPE(ctypes.c_uint64)(code["release"])()
+
+
+def compiled_here(unit):
+    return _own_compiler(unit)
