@@ -125,7 +125,8 @@ def _float_sums(a: Operand, b: Operand, precision: np.finfo[Any]) -> tuple[Array
     real_a, real_b = a.real, b.real
     product = np.asarray(real_a @ real_b)
     if a.has_levels and b.has_levels and not b.blocked and np.ndim(a.doubt) == 0:
-        return product, np.abs(product), np.zeros_like(product)  # summed as integers
+        # A kernel sums these as integers, so the only error is the reference's own.
+        return product, np.abs(product), real_a.shape[-1] * 2.0**-53 * (np.abs(real_a) @ np.abs(real_b))
 
     size = np.asarray(a.magnitude @ b.magnitude)
     unit, depth = float(precision.eps) / 2, real_a.shape[-1]
