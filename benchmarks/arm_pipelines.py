@@ -17,9 +17,9 @@ from gemmsmith.core.kernel import needs, objections
 from gemmsmith.cpu import jit
 from gemmsmith.cpu.kernel import CpuKernel
 from gemmsmith.cpu.machine import Cpu
-from gemmsmith.cpu.plan import units_for
 from gemmsmith.cpu.route import route
 from gemmsmith.cpu.table import LEVELS, CpuTable
+from gemmsmith.cpu.units import units_for
 from gemmsmith.verify import Trial, legal, probes
 
 TARGET = 0.9

@@ -1,4 +1,4 @@
-"""Array interchange: one description of NumPy, torch, CuPy, pyopencl and DLPack arrays, made without a copy."""
+"""One description of NumPy, torch, CuPy, pyopencl and DLPack arrays, made without a copy."""
 
 from __future__ import annotations
 
@@ -102,9 +102,9 @@ def as_array(value: Any, argument: str) -> Array:
         return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", place), "pyopencl")
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         if value.__dlpack_device__()[0] == _DLPACK_CUDA:
-            import torch as cuda_carrier
+            from torch.utils.dlpack import from_dlpack
 
-            return as_array(cuda_carrier.from_dlpack(value), argument)
+            return as_array(from_dlpack(value), argument)
         if not hasattr(value, "__array__"):
             return as_array(np.from_dlpack(value), argument)
     if hasattr(value, "mask") and isinstance(value, np.ndarray):

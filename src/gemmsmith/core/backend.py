@@ -1,4 +1,4 @@
-"""What a back end implements. Its package has `devices()` and `backend(name, arrays)`; see `operators.devices`."""
+"""What a back end implements; `operators.devices` says how one is found."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Purpose(NamedTuple):
 
 
 class Plan(Protocol):
-    """A compiled way to run one `Problem`. It reads addresses at every call, and is called from any thread."""
+    """A compiled way to run one `Problem`, from any thread. It reads addresses at every call."""
 
     def __call__(self, a: Array, b: Operand | Storage, out: Array, terms: Mapping[str, Array]) -> None:
         """Every array is on the device, `out` is not empty and overlaps no input, and K may be 0."""
@@ -50,7 +50,7 @@ class HostPlan(Protocol):
 
 
 class Backend(Table, Protocol):
-    """A device. Where a method takes `like`, that is a device array whose library and queue to use, or None."""
+    """A device. An argument `like` is a device array whose library and queue to use, or None."""
 
     def threads(self) -> int:
         """What `estimate` and `plan` receive as `threads`."""

@@ -56,7 +56,8 @@ class DType:
             return self.carrier
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return dtype
 
 
 _FROM_ML_DTYPES = ("bfloat16", "int4", "uint4")

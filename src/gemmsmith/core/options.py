@@ -77,9 +77,10 @@ def read_options(
 
 def _read_factor(value: Any, argument: str) -> float:
     if type(value) is not float:
-        if isinstance(value, str | complex) or getattr(value, "ndim", 0) or not hasattr(value, "__float__"):
+        single = getattr(value, "ndim", 0) == 0 and hasattr(value, "__float__")
+        if not single or isinstance(value, str | complex):
             raise TypeError(f"{argument} is {value!r}; give a single real number")
-        value = float(value)
-    if not math.isfinite(value):
-        raise ValueError(f"{argument} is {value}; give a finite number")
-    return value
+    factor = float(value)
+    if not math.isfinite(factor):
+        raise ValueError(f"{argument} is {factor}; give a finite number")
+    return factor

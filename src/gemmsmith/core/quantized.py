@@ -145,7 +145,8 @@ class Quantized:
     def dequantize(self) -> Any:
         """The real values as float32, in a torch tensor for torch data and otherwise in an ndarray."""
         array = as_array(self._data, "data")
-        scale, zero_point = self.scale, self.zero_point
+        scale: NDArray[Any] = self.scale
+        zero_point: NDArray[Any] = self.zero_point
         if self.block is not None:
             owner = np.arange(self.shape[-2]) // self.block
             scale, zero_point = (p if p.size == 1 else p.take(owner, axis=-2) for p in (scale, zero_point))

@@ -135,7 +135,7 @@ def _per_column(values: NDArray[Any], argument: str) -> NDArray[Any]:
     return values
 
 
-def fixed_point_of(real: NDArray[np.float64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def fixed_point_of(real: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Write real multipliers as Q · 2^(−31−s), with |Q| rounded into [2³⁰, 2³¹), ties away from zero."""
     fraction, exponent = np.frexp(real)
     magnitude = np.floor(np.abs(fraction) * 2**31 + 0.5).astype(np.int64)

@@ -50,7 +50,8 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
         raise TypeError(f"a is quantised but b is {b_type}; pass a.dequantize(), or quantise b")
     if options.quantize_input and not (a_type in FLOATS and narrow_b):
         raise TypeError(
-            f"quantize_input needs a float32, float16 or bfloat16 a and a quantised b; got {a_type} and {b_type}"
+            "quantize_input needs a float32, float16 or bfloat16 a and a quantised b; "
+            f"got {a_type} and {b_type}"
         )
     blocked = bool(b.scaling and b.scaling.block) or options.quantize_input == "block"
     if narrow_b and a_type in FLOATS and not options.quantize_input:
@@ -97,9 +98,8 @@ def resolve_types(
             f"alpha is {options.alpha} and beta is {options.beta}; for a {result} result both must be 1"
         )
     bias = _bias_stage(mode, b, result, options)
-    activation = options.activation and (
-        "clamp" if clamp_bounds(options.activation) else options.activation.name
-    )
+    activation = options.activation.name if options.activation else None
+    activation = "clamp" if clamp_bounds(options.activation) else activation
     plain_integer = not result.is_float and not requantize
     if plain_integer and options.activation and options.activation.name not in ("relu", "clamp"):
         raise ValueError(

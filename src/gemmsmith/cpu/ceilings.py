@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..core.dtypes import BFLOAT16, FLOAT32, INT8
-from . import jit
+from . import jit, system
 from .codegen.multipliers import Multiplier
 from .device import host_backend
 from .ir import I64, PTR, VOID, Module, Value, Variable, call, constant, loop
@@ -103,6 +103,7 @@ def _quickest(work: Callable[[int], object], threads: int, trials: int = _TRIALS
     spans: list[list[tuple[float, float]]] = [[] for _ in range(trials)]
 
     def take_part(thread: int) -> None:
+        system.settle_on_core(thread)
         for trial in spans:
             barrier.wait()
             start = time.perf_counter()

@@ -22,9 +22,9 @@ from .memory import result_maker
 from .plan import CpuPlan
 from .runtime.entry import runtime
 from .table import CpuTable
-from .weights import Panels, pack_panels
+from .weights import Panels, matrices, pack_panels
 
-_OVERLAP_EFFORT = 1000  # for NumPy's exact test; when it gives up, the input is copied
+_OVERLAP_EFFORT: Any = 1000  # for NumPy's exact test; when it gives up, the input is copied
 
 
 class CpuBackend(CpuTable):
@@ -35,8 +35,7 @@ class CpuBackend(CpuTable):
         return threads.requested
 
     def pack(self, b: Operand, purpose: Purpose) -> Panels:
-        shape = b.spec.shape
-        home = self.home_of(b.spec.dtype, *(shape[-2:] if len(shape) > 1 else (shape[0], 1)), purpose)
+        home = self.home_of(b.spec.dtype, *matrices(b.spec.shape)[1:], purpose)
         return pack_panels(
             b, home.layout, home.multiplier.isa, Team(runtime(self.driver_isa), self.threads())
         )

@@ -105,7 +105,8 @@ class Job(Record):
     prefetch_parts = Field()  # the most row tiles that may share one stream
     prefetch_step = Field()  # bytes of a panel that one pass of the inner loop consumes
     prefetch_out_rows = Field()  # of the result in each pass, for a kernel that fetches them
-    prefetch_distance = Field()  # from one tile to the next, for a kernel that fetches it; else 0
+    prefetch_distance = Field()  # for a kernel that streams B
+    parameter_distance = Field()
 
     a_itemsize = Field()
     staged_stride = Field()
@@ -148,7 +149,7 @@ class Job(Record):
 
 
 class Work(Record):
-    """One thread's place in the loop nest, and so the arguments of everything it calls. Scratch follows it."""
+    """A thread's place in the loop nest, and so the arguments of all that it calls. Scratch follows it."""
 
     job_address = Field(PTR)
     operands = Field(PTR)

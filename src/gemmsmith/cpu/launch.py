@@ -25,53 +25,50 @@ class Team(NamedTuple):
     openmp: tuple[int, int] | None = None  # the addresses of GOMP_parallel and omp_get_thread_num
 
 
-class Launcher:
-    """`launch(*operands)` runs the job; see `job.OPERANDS`."""
+def launcher(
+    team: Team,
+    threads: int,
+    seconds: float,
+    fields: dict[str, Any],
+    accesses: Mapping[str, Access],
+    terms: Mapping[str, Access],
+) -> Callable[..., None]:
+    """A function that runs the job on `job.OPERANDS`."""
+    walks = [walk for access in (*accesses.values(), *terms.values()) for walk in access[:2]]
+    inner_words = sum(2 * len(walk.axes[1:]) for walk in walks)
+    # One array holds the job and the axes it points to, so the native function keeps both alive.
+    job = np.empty(Job.size // 8 + inner_words, np.int64)
+    base, used = team.runtime.address_of(job), Job.size // 8
 
-    def __init__(
-        self,
-        team: Team,
-        threads: int,
-        seconds: float,
-        fields: dict[str, Any],
-        accesses: Mapping[str, Access],
-        terms: Mapping[str, Access],
-    ) -> None:
-        walks = [walk for access in (*accesses.values(), *terms.values()) for walk in access[:2]]
-        inner_words = sum(2 * len(walk.axes[1:]) for walk in walks)
-        # One array holds the job and the axes it points to, so the native function keeps both alive.
-        job = np.empty(Job.size // 8 + inner_words, np.int64)
-        base, used = team.runtime.address_of(job), Job.size // 8
+    def encode_walk(walk: Walk) -> dict[str, int]:
+        nonlocal used
+        if len(walk.axes) < 2:
+            return {"stride": walk.stride}
+        inner = [number for axis in reversed(walk.axes[1:]) for number in axis]
+        job[used : used + len(inner)] = inner
+        used += len(inner)
+        return {
+            "stride": walk.axes[0][1],
+            "inner_count": len(inner) // 2,
+            "inner": base + 8 * (used - len(inner)),
+        }
 
-        def encode_walk(walk: Walk) -> dict[str, int]:
-            nonlocal used
-            if len(walk.axes) < 2:
-                return {"stride": walk.stride}
-            inner = [number for axis in reversed(walk.axes[1:]) for number in axis]
-            job[used : used + len(inner)] = inner
-            used += len(inner)
-            return {
-                "stride": walk.axes[0][1],
-                "inner_count": len(inner) // 2,
-                "inner": base + 8 * (used - len(inner)),
-            }
+    def encode(access: Access) -> dict[str, Any]:
+        return {"batch": encode_walk(access.batch), "rows": encode_walk(access.rows), "step": access.step}
 
-        def encode(access: Access) -> dict[str, Any]:
-            return {"batch": encode_walk(access.batch), "rows": encode_walk(access.rows), "step": access.step}
-
-        fields = fields | {name: encode(access) for name, access in accesses.items()}
-        fields["terms"] = [encode(terms[name]) if name in terms else {} for name in TERM_NAMES]
-        fields |= {"threads": threads, "releases_gil": seconds > _WORTH_RELEASING_THE_GIL}
-        fields |= {"pool": team.runtime.pool, "none": id(None)}
-        if team.openmp:
-            fields |= {
-                "openmp_parallel": team.openmp[0],
-                "openmp_thread": team.openmp[1],
-                "openmp_team": team.threads,
-            }
-        job[: Job.size // 8] = np.frombuffer(Job.encode(fields), np.int64)
-        whole, tasks = team.runtime.bind(job), fields["tasks"]
-        self.launch = whole if seconds < 2 * _SLICE else _in_slices(whole, tasks, threads, seconds)
+    fields = fields | {name: encode(access) for name, access in accesses.items()}
+    fields["terms"] = [encode(terms[name]) if name in terms else {} for name in TERM_NAMES]
+    fields |= {"threads": threads, "releases_gil": seconds > _WORTH_RELEASING_THE_GIL}
+    fields |= {"pool": team.runtime.pool, "none": id(None)}
+    if team.openmp:
+        fields |= {
+            "openmp_parallel": team.openmp[0],
+            "openmp_thread": team.openmp[1],
+            "openmp_team": team.threads,
+        }
+    job[: Job.size // 8] = np.frombuffer(Job.encode(fields), np.int64)
+    whole, tasks = team.runtime.bind(job), fields["tasks"]
+    return whole if seconds < 2 * _SLICE else _in_slices(whole, tasks, threads, seconds)
 
 
 def _in_slices(launch: Callable[..., None], tasks: int, threads: int, seconds: float) -> Callable[..., None]:

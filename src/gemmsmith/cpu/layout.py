@@ -15,6 +15,10 @@ CACHE_LINE = 64
 SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
@@ -39,7 +43,7 @@ class Layout(NamedTuple):
         return round_up(depth, max(self.group, self.depth_unit))
 
     def panel_bytes(self, depth: int) -> int:
-        """The distance between panels: an odd number of lines if long, so they fall in different cache sets."""
+        """The distance between panels: if long, an odd number of lines, to spread them over cache sets."""
         size = round_up(self.padded_depth(depth) * self.bytes_per_k, CACHE_LINE)
         return size | CACHE_LINE if size >= 64 * CACHE_LINE else size
 

@@ -20,7 +20,7 @@ _IS_LINUX = sys.platform == "linux"
 
 
 _HWCAP, _HWCAP2 = 16, 26
-# LLVM's name for each feature, then Linux's word and bit, then macOS's name. LLVM's own detection misses most.
+# Each feature's name in LLVM, whose own detection misses most; then Linux's word and bit, and macOS's name.
 _ARM_FEATURES = {
     "neon": (_HWCAP, 1, "hw.optional.neon"),
     "dotprod": (_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
@@ -49,6 +49,13 @@ def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([cores, *map(math.ceil, _quotas())]))
+
+
+def settle_on_core(index: int) -> None:
+    """Keep the calling thread on one of the usable cores, where the system allows that."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[index % len(cores)]})
 
 
 def _quotas() -> Iterator[float]:

@@ -9,12 +9,12 @@ from ..core.backend import Purpose
 from ..core.dtypes import BFLOAT16, FLOAT32, DType
 from ..core.kernel import Capability, Kernel
 from ..core.problem import Problem
+from .cost import CLOCK
 from .isa import amx, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
 from .isa.base import Isa
 from .kernel import CpuKernel
-from .layout import Layout
 from .machine import Cpu
-from .schedule import CLOCK, Schedule
+from .schedule import Schedule
 
 
 class Level(NamedTuple):
@@ -93,27 +93,23 @@ class CpuTable:
 
     def home_of(self, dtype: DType, depth: int, columns: int, purpose: Purpose) -> CpuKernel:
         """The kernel in whose layout such weights are packed."""
-        packing = [kernel for kernel in self._kernels if Capability.PACKED_B in kernel.capabilities]
         stored = BFLOAT16 if purpose.fast_math and dtype is FLOAT32 else dtype
-        if purpose.problem is not None:
-            problem = purpose.problem
-            exact = [
-                k
-                for k in packing
-                if k.automatic and any(t.cover(problem) and not t.fast_math for t in k.types)
-            ]
-        else:
-            exact = [k for k in packing if k.automatic and stored in k.stores]
-        named = purpose.kernel
-        if named in packing and isinstance(named, CpuKernel):
-            if any(dtype in t.b and (purpose.fast_math or not t.fast_math) for t in named.types) and (
-                purpose.problem is not None or dtype in named.stores or stored in named.stores
-            ):
-                return named
-        panels = next(kernel for kernel in exact if kernel.method != "dot")
-        # Most of a panel would be padding, so keep each column whole and run along it.
-        narrow = 4 * columns <= panels.layout.width <= depth // 4 and purpose.problem is None
-        dots = (
-            k for k in exact if k.layout == Layout(stored, 1) and k.multiplier.isa == panels.multiplier.isa
-        )
-        return next(dots, panels) if narrow else panels
+        problem, named = purpose.problem, purpose.kernel
+
+        def suits(kernel: CpuKernel) -> bool:
+            if Capability.PACKED_B not in kernel.capabilities:
+                return False
+            if problem is None:
+                return stored in kernel.stores or (kernel is named and dtype in kernel.stores)
+            may_round = kernel is named and purpose.fast_math
+            return any(types.cover(problem) and (may_round or not types.fast_math) for types in kernel.types)
+
+        if isinstance(named, CpuKernel) and suits(named):
+            return named
+        homes = [kernel for kernel in self._kernels if kernel.automatic and suits(kernel)]
+        panels = next(kernel for kernel in homes if kernel.method != "dot")
+        if problem is None and 4 * columns <= panels.layout.width <= depth // 4:
+            # Most of a panel would be padding, so keep each column whole and run along it.
+            dots = (k for k in homes if k.method == "dot" and k.multiplier.isa == panels.multiplier.isa)
+            return next(dots, panels)
+        return panels

@@ -19,17 +19,16 @@ from ..core.quantized import Operand, Scaling, read_block
 from . import jit
 from .codegen.pack_b import PackB
 from .isa.base import Isa
-from .launch import Launcher, Team
-from .layout import SLACK, Format, Layout
+from .launch import Team, launcher
+from .layout import SLACK, Format, Layout, ceil_div
 from .memory import zeroed_for_weights
 from .route import placement_of_b
-from .schedule import ceil_div
 
 _COLUMNS_PER_TASK = 256
 _BYTES_PER_SECOND = 2e9  # of packing into fresh pages; it only decides whether threads are worth waking
 
 
-def _matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
+def matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
     """How many, K and N."""
     return (1, shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-2]), shape[-2], shape[-1])
 
@@ -53,7 +52,7 @@ class Panels:
 
     def unpack(self) -> Operand:
         layout, dtype = self.layout, self.weights.dtype
-        count, depth, columns = _matrices(self.shape)
+        count, depth, columns = matrices(self.shape)
         panels, groups = ceil_div(columns, layout.width), layout.padded_depth(depth) // layout.group
         units = self.data[:-SLACK].reshape(count, panels, layout.panel_bytes(depth))
         units = units[..., : groups * layout.width * layout.unit_bytes]
@@ -75,7 +74,7 @@ class Panels:
     def _block_scaling(self) -> Scaling | None:
         if self.block is None or self.parameters is None:
             return None
-        (count, depth, columns), width = _matrices(self.shape), self.layout.width
+        (count, depth, columns), width = matrices(self.shape), self.layout.width
         blocks, panels = ceil_div(depth, self.block), ceil_div(columns, width)
         records = self.parameters.reshape(count, panels, blocks, self.weights.record_bytes)
 
@@ -96,7 +95,7 @@ class Panels:
     def state(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         layout = self.layout
         about = {**layout._asdict(), "element": layout.element.name, "shifted": self.weights.shifted}
-        return {**about, "panel_bytes": layout.panel_bytes(_matrices(self.shape)[1])}, self._arrays()
+        return {**about, "panel_bytes": layout.panel_bytes(matrices(self.shape)[1])}, self._arrays()
 
     @staticmethod
     def restore(
@@ -123,7 +122,7 @@ class Panels:
             raise ValueError(f"{dtype} weights cannot be stored as {layout}")
         block = None if block is None else read_block(block)
         weights = Format(layout, dtype, block is not None, bool(about["shifted"]))
-        if about["panel_bytes"] != layout.panel_bytes(_matrices(shape)[1]) or (
+        if about["panel_bytes"] != layout.panel_bytes(matrices(shape)[1]) or (
             weights.record_bytes and dtype.bits > 8
         ):
             raise ValueError("the panels' description does not match the weights' shape and type")
@@ -132,10 +131,8 @@ class Panels:
             ("panels", "column_sums", "parameters"), _sizes(shape, weights, block), strict=True
         ):
             array = None if size is None else np.ascontiguousarray(arrays[name]).reshape(-1)
-            if array is not None and (array.size, array.dtype) != (
-                size,
-                np.int64 if name == "column_sums" else np.uint8,
-            ):
+            wanted = "int64" if name == "column_sums" else "uint8"
+            if array is not None and (array.size != size or array.dtype != wanted):
                 raise ValueError(
                     f"the weights' {name} hold {array.size} of {array.dtype}, where {size} are needed"
                 )
@@ -145,13 +142,13 @@ class Panels:
     def fits_this_cpu(self, fast_math: bool) -> bool:
         from .device import host_backend
 
-        home = host_backend().home_of(self.weights.dtype, *_matrices(self.shape)[1:], Purpose(fast_math))
+        home = host_backend().home_of(self.weights.dtype, *matrices(self.shape)[1:], Purpose(fast_math))
         return self.layout.serves(home.layout) and self.layout.depth_unit <= 64
 
 
 def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[int, int | None, int | None]:
     """How many elements the panels, the column sums and the parameters hold."""
-    (count, depth, columns), layout = _matrices(shape), weights.layout
+    (count, depth, columns), layout = matrices(shape), weights.layout
     panels = count * ceil_div(columns, layout.width)
     return (
         panels * layout.panel_bytes(depth) + SLACK,
@@ -165,7 +162,7 @@ def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[
 
 def parameter_records(weights: Format, scaling: Scaling, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     """Block scales and zero points, arranged as `Format` describes."""
-    (count, depth, columns), width = _matrices(shape), weights.layout.width
+    (count, depth, columns), width = matrices(shape), weights.layout.width
     blocks, panels = ceil_div(depth, scaling.block) if scaling.block else 1, ceil_div(columns, width)
     records = np.zeros((count, panels, blocks, weights.record_bytes), np.uint8)
     whole, rest = divmod(columns, width)
@@ -187,7 +184,7 @@ def pack_panels(b: Operand, layout: Layout, isa: Isa, team: Team) -> Panels:
     spec, scaling = b.spec, b.scaling
     block = scaling.block if scaling else None
     weights = Format(layout, spec.dtype, block is not None, scaling is not None and scaling.shifted)
-    count, depth, columns = _matrices(spec.shape)
+    count, depth, columns = matrices(spec.shape)
     size, sums_size, _ = _sizes(spec.shape, weights, block)
     data = zeroed_for_weights(size)
     column_sums = None if sums_size is None else np.zeros(sums_size, np.int64)
@@ -215,6 +212,6 @@ def pack_panels(b: Operand, layout: Layout, isa: Isa, team: Team) -> Panels:
         target = Access(Walk.over([(count, panels * layout.panel_bytes(depth))]))
         seconds = size / _BYTES_PER_SECOND
         threads = team.threads if seconds > 2e-4 else 1
-        launcher = Launcher(team, threads, seconds, fields, {"b": source.access, "out": target}, {})
-        launcher.launch(None, b.array.handle, data, None, None, column_sums)
+        launch = launcher(team, threads, seconds, fields, {"b": source.access, "out": target}, {})
+        launch(None, b.array.handle, data, None, None, column_sums)
     return Panels(spec.shape, weights, block, data, column_sums, parameters)

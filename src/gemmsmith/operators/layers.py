@@ -236,6 +236,8 @@ class Conv2d(_Layer):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         if out is not None or accumulate is not False:
             return self._run(x, out, accumulate)
+        key: Hashable
+        values: Any
         if type(x) is ndarray:
             key, values = (x.shape, x.strides, x.dtype, threads.requested), x
         else:

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from ..core.activation import Activation
 from ..core.options import Options, read_options
-from ..core.quantized import as_operand
+from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
 from ..core.selection import Explanation
 from ..cpu import threads
@@ -47,7 +47,7 @@ def matmul(
     key: Hashable = None
     if (
         type(a) is type(b) is ndarray
-        and out is bias is activation is out_dtype is requantize is quantize_input is kernel is device is None
+        and requantize is out is activation is bias is quantize_input is out_dtype is kernel is device is None
         and alpha is beta is _ONE
         and accumulate is fast_math is False
     ):
@@ -93,6 +93,7 @@ def explain(
 
 
 def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any) -> Call:
+    right: Operand | Packed
     if isinstance(b, Packed):
         left, right = b._read_input(a, "a"), b
         options = options._replace(fast_math=True) if b._fast_math else options

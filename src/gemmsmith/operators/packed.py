@@ -117,7 +117,7 @@ class Packed:
             data = np.broadcast_to(
                 np.zeros((), dtype.numpy), shape
             )  # stands in while the parameters are checked
-        weights = data
+        weights: Any = data
         if "scale" in arrays or about["block"] is not None:
             weights = Quantized(data, arrays["scale"], arrays["zero_point"], block=about["block"])
         operand = as_operand(weights, "b")

@@ -200,7 +200,7 @@ class Site:
             elif shortcut_key is not None and resident and not array.on_host:
                 bias = call.options.bias and call.options.bias.array
                 replay = Replay(backend, problem, plan, terms, array, b, bias, result)
-                remember(self.shortcuts, shortcut_key, replay)
+                remember(self.shortcuts, shortcut_key, replay.__call__)
         if out is None:
             target = export(
                 result if resident or not array.on_host else _fetched(result, problem), array.kind
@@ -214,7 +214,7 @@ class Site:
         epilogue = prepared.problem.epilogue
         # A bias on the device is a term as it stands, so the others need not travel again.
         bias = options.bias.array if options.bias and not options.bias.array.on_host else None
-        key: Hashable = None
+        key: Any = None
         if constant:
             key = (epilogue, a and a.token)
         elif options.bias is None or bias:
@@ -240,7 +240,7 @@ class Site:
         return Terms({**terms.arrays, "bias": bias}, terms.result) if bias and epilogue.bias else terms
 
 
-def form_of(call: Call) -> Hashable:
+def form_of(call: Call) -> tuple[Any, ...]:
     """The `form` for a site whose weights and options change from call to call."""
     b = call.b
     return b._form if isinstance(b, Packed) else (b.spec, b.scaling and b.scaling.form), call.options.form()

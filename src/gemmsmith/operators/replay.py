@@ -22,7 +22,7 @@ class _Unrepeatable(Exception):
 
 
 def replay_key(a: Any, b: Any, bias: Any, out: Any, options: Hashable) -> Hashable:
-    """Equal keys mean calls that differ only in their arrays' addresses and values. None if that is unknown."""
+    """Equal keys mean calls that differ only in addresses and values. None if that is unknown."""
     try:
         if type(a) is Quantized and not isinstance(a._scaling.token, tuple):
             return None  # a scale for each row is new at every call

@@ -39,8 +39,8 @@ class Convolution(NamedTuple):
         padded = size + sum(self.padding[axis])
         if padded < reach:
             raise ValueError(
-                f"x is {padded} {('high', 'wide')[axis]} with its padding, but the dilated filter spans {reach}; "
-                "x must be NHWC, and at least as large as the filter"
+                f"x is {padded} {('high', 'wide')[axis]} with its padding, but the dilated filter spans "
+                f"{reach}; x must be NHWC, and at least as large as the filter"
             )
         return self.padding[axis][0], (padded - reach) // stride + 1
 

@@ -85,7 +85,7 @@ class BlockProducts(Multiplier):
             def correction(row: int, vector: int) -> Value:
                 if not (weights.shifted or shift):
                     return constant(I32 * self.lanes, 0)
-                term = (blocks[row] + SUM_AT).load(I32).splat(self.lanes)
+                term: Value = (blocks[row] + SUM_AT).load(I32).splat(self.lanes)
                 if parameters and weights.shifted:
                     return self.zero_point_term(term, parameters.zeros(vector) + shift)
                 return term

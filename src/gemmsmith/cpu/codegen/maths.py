@@ -12,7 +12,7 @@ from .vectors import convert
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
 _ROUNDER_BITS = 0x4B400000
-# Minimax fits, lowest power first: 2^f on [−½, ½] to 1e-7, and log₂ of the normal tail so that GELU is within 6e-7.
+# Minimax fits, lowest power first: 2^f on [−½, ½] to 1e-7, and log₂ of the normal tail, for GELU to 6e-7.
 _EXP2 = (
     1.0,
     0.6931470036506653,

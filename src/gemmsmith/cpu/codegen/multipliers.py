@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...core.dtypes import BFLOAT16, INT16, DType
+from ...core.dtypes import BFLOAT16, DType
 from ...core.quantized import BLOCK_UNIT
 from ..ir import (
     F32,
-    I16,
     I32,
     U16,
     U32,
@@ -22,14 +21,13 @@ from ..ir import (
     constant,
     intrinsic,
     loop,
-    shuffle,
     type_of,
 )
 from ..isa.base import Isa
 from ..layout import CACHE_LINE, Format, Layout
 from .interleave_a import Interleaving
 from .tile import Parameters, Sums, Tile
-from .vectors import convert, round_down, storage_type
+from .vectors import convert, storage_type
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,7 @@ class Multiplier:
     a_order: ClassVar[tuple[int, ...]] = (0,)  # how staging permutes each run of this many values
     a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
+    prefetches_itself: ClassVar[bool] = False  # the result's lines, rather than B
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
     in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them
@@ -142,7 +141,7 @@ class Multiplier:
         return sums
 
     def saturate(self, memory: Value, passes: Value) -> None:
-        """Keep the multiply pipes full, with `saturating_rows` multiplications a pass, to measure their peak."""
+        """Keep the pipes full, with `saturating_rows` multiplications a pass, to measure their peak."""
         sums = [Variable(constant(type_of(self.sums) * self.lanes, 0)) for _ in range(self.saturating_rows)]
         width = self.isa.vector_bytes
         with loop(0, passes):
@@ -222,8 +221,8 @@ def outer_product(
         held = [a(row) for row in rows]
         for vector in vectors:
             weight = b(vector)
-            for row, value in zip(sums, held, strict=True):
-                row[vector].set(multiply_add(row[vector].value, value, weight))
+            for totals, value in zip(sums, held, strict=True):
+                totals[vector].set(multiply_add(totals[vector].value, value, weight))
 
 
 def nibble_plane(units: Value, plane: int) -> Value:
@@ -298,75 +297,6 @@ class BlockwiseMultiplyAdd(MultiplyAdd):
             parameters.advance()
 
         tile.along_k(BLOCK_UNIT, 1, multiply_block)
-        return sums
-
-
-@dataclass(frozen=True)
-class PairProducts(Multiplier):
-    """Exact 8-bit products from pairs of int16, for hardware whose 8-bit instructions saturate."""
-
-    # The even bytes of a word widen with fewer instructions than its first two do.
-    a_order: ClassVar[tuple[int, ...]] = (0, 2, 1, 3)
-    a_in_place: ClassVar[bool] = False
-
-    def widening_cycles(self, weights: Format) -> float:
-        return 0.0 if weights.layout.element is INT16 else 0.75 * self.cycles
-
-    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
-        halves = units.view(I16)
-        if weights.layout.element.bits == 4:
-            halves = (halves.view(U16) >> (part % 2 * 8 + part // 2 * 4)) & 0xF
-        elif weights.layout.element.bits == 8:
-            halves = (halves if part else halves << 8) >> 8
-        return halves.view(I32)
-
-    def pair_sums(self, a: Value, b: Value) -> Value:
-        if self.instruction:
-            return call(self.instruction, I32 * self.lanes, a.view(I16), b.view(I16))
-        products = a.view(I16).to(I32) * b.view(I16).to(I32)
-        even, odd = (shuffle(products, None, range(side, 2 * self.lanes, 2)) for side in (0, 1))
-        result: Value = even + odd
-        return result
-
-    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
-        return self.isa.pin(total + self.pair_sums(a, b))
-
-
-@dataclass(frozen=True)
-class CrossedPairs(PairProducts):
-    """Winograd's inner product: ax·bx + ay·by = (ax + by)(ay + bx) − ax·ay − bx·by.
-
-    It takes as many instructions as `PairProducts`, but half as many multiplications, and additions run on
-    every pipe. The last two terms belong to one operand each, so staging and widening sum them once and
-    leave them after each row and each panel. It wraps on the way, and is exact at the end.
-    """
-
-    trailers: ClassVar[bool] = True
-
-    def unroll(self, weights: Format) -> int:
-        return 4
-
-    def multiply_tile(self, tile: Tile) -> Sums:
-        sums, word, pin = self.zeros(tile), I32 * self.lanes, self.isa.pin
-
-        def multiply_step(k: Value) -> None:
-            b = [
-                [tile.load_b(v, k + offset, word).view(I16) for offset in (0, 2)] for v in range(tile.vectors)
-            ]
-            for row, totals in enumerate(sums):
-                ax, ay = (self.broadcast(tile.a(row) + k * 2 + offset).view(I16) for offset in (0, 4))
-                # All of a row's additions, then its multiplications: the order that keeps the pipes fullest.
-                crossed = [(pin(ax + by), pin(ay + bx)) for bx, by in b]
-                products = [pin(self.pair_sums(*factors)) for factors in crossed]
-                for total, product in zip(totals, products, strict=True):
-                    total.set(pin(total.value + product))
-
-        tile.along_k(4, self.unroll(tile.reading.weights), multiply_step)
-        end = round_down(tile.work.depth + 3, 4)
-        for row, totals in enumerate(sums):
-            of_row = self.broadcast(tile.a(row) + end * 2)
-            for vector, total in enumerate(totals):
-                total.set(total.value - of_row - tile.load_b(vector, end, word))
         return sums
 
 

@@ -197,7 +197,7 @@ class PackB:
 
 @dataclass(frozen=True)
 class ExpandB:
-    """Widens panels at `work.b_source` into the multiplier's own layout at `work.b`, as its tile loop would."""
+    """Widens panels at `work.b_source` into the multiplier's own layout at `work.b`."""
 
     multiplier: Multiplier
     weights: Format

@@ -189,7 +189,7 @@ class StageA:
 
     @contextmanager
     def _vectors(self, source: Value, count: Value) -> Iterator[tuple[Value, Value]]:
-        """Each vector of a piece, and its offset. The last overlaps its neighbour; a lone short one ends in zeros."""
+        """Each vector of a piece, and its offset. The last overlaps; a lone short one ends in zeros."""
         lanes = self._lanes
         type = storage_type(self.source) * lanes
         last = maximum(count - lanes, 0)

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     direct: bool = False  # B is the caller's own array, whose rows are a run-time stride apart
     indirect: bool = False  # A is a table of segments
     # "shared": the row tiles that reuse a block of B share out fetching the next.
-    # "streams": B is read once, and each tile fetches the whole of the next.
+    # "streams": B is read once, a fixed distance behind its prefetches.
     prefetch: Literal["shared", "streams"] | None = None
     prefetched_bits: int = 0  # per value of B where it is fetched from, if fewer than where it is read
 
@@ -36,6 +36,7 @@ class Parameters:
     def __init__(self, work: Work, weights: Format, column: Value) -> None:
         job = work.job
         self._weights, self._block, self._stride = weights, job.block, job.parameter_stride
+        self._distance = job.parameter_distance
         matrix = work.operand("parameters") + work.batch * job.parameter_batch_stride
         panel = matrix + column // weights.layout.width * self._stride
         self._record = Variable(panel + work.k // self._block * weights.record_bytes)
@@ -44,6 +45,9 @@ class Parameters:
     def address(self, vector: int) -> Value:
         address: Value = self._record.value + self._stride * vector
         return address
+
+    def prefetch(self, vector: int) -> None:
+        (self.address(vector) + self._distance).prefetch()
 
     def scales(self, vector: int) -> Value:
         return self.address(vector).load(F32 * self._weights.layout.width)
@@ -82,7 +86,7 @@ class Tile:
         weights = self.reading.weights
         self.parameters = Parameters(self.work, weights, self.column) if weights.record_bytes else None
         self._bytes_per_k = self.work.job.b_bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
-        self._ahead, self._ahead_step = Variable(self.ahead), self.work.ahead_step
+        self._ahead = Variable(self.ahead)
         self._a: list[Value] = []
         self._b = list(self.panels)
         self._first_row: Value | int = 0
@@ -149,12 +153,21 @@ class Tile:
                 body(k)
 
     def _prefetch(self, k: Value, depth: int) -> None:
-        if self.reading.prefetch is None:
-            return
-        streaming = self.reading.prefetch == "streams"
-        layout = self.reading.weights.layout
-        values = depth * layout.width * (self.vectors if streaming else 1)
-        consumed = values * (self.reading.prefetched_bits or layout.element.bits) // 8
-        for line in range(0, consumed, CACHE_LINE):
-            (self._ahead.value + line).prefetch(1 if streaming else 2)
-        self._ahead.add(self._ahead_step)
+        reading, layout = self.reading, self.reading.weights.layout
+        if reading.prefetch == "shared":
+            consumed = depth * layout.width * (reading.prefetched_bits or layout.element.bits) // 8
+            for line in range(0, consumed, CACHE_LINE):
+                (self._ahead.value + line).prefetch(2)
+            self._ahead.add(self.work.ahead_step)
+        elif reading.prefetch == "streams":
+            distance = self.work.job.prefetch_distance
+            if reading.direct:
+                runs = [(self.b(0, k + row), self.vectors) for row in range(depth)]
+            else:
+                runs = [(self.b(vector, k), depth) for vector in range(self.vectors)]
+            for start, length in runs:
+                for line in range(0, length * layout.bytes_per_k, CACHE_LINE):
+                    (start + distance + line).prefetch(2 if reading.direct else 1)
+            for vector in range(self.vectors if reading.weights.scaled else 0):
+                assert self.parameters is not None
+                self.parameters.prefetch(vector)

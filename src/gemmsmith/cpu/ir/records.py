@@ -21,7 +21,7 @@ class Record:
     fixed: ClassVar[bool] = False  # generated code never writes it
 
     def __init__(self, address: Value, hoisted: bool = False) -> None:
-        """A `hoisted` record, which the function does not change, is read on entry and never again in a loop."""
+        """A `hoisted` record, which the function must not change, is read once on entry."""
         self.address = address
         self.hoisted = hoisted
 

@@ -43,7 +43,7 @@ class Body:
         self.lines.append(f"{label}:")
 
     def end(self, terminator: str) -> None:
-        """Leave the block. Whatever follows goes in a block of its own, so that it is valid if unreachable."""
+        """Leave the block. What follows gets a block of its own, so that it is valid if unreachable."""
         self.lines += [terminator, f"{self.fresh('dead')}:"]
 
 

@@ -49,6 +49,7 @@ class TileProducts(Multiplier):
 
     a_in_place: ClassVar[bool] = False  # a tile load needs evenly spaced rows, padded to 64 bytes
     row_unit: ClassVar[int] = _ROWS
+    prefetches_itself: ClassVar[bool] = True
     saturating_rows: ClassVar[int] = 4 * _ROWS
     in_registers: ClassVar[bool] = False
     exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
@@ -100,8 +101,8 @@ class TileProducts(Multiplier):
         out_reach = vectors * self.lanes * job.out.step - 1
         row_step = select(work.last != 0, job.prefetch_out_rows, 0)
 
-        def prefetch_results() -> None:
-            """The tile unit outruns the stores of its results, unless their lines are on the way already."""
+        def prefetch() -> None:
+            """The tile unit outruns the stores of its results, unless their lines are on the way."""
             with loop(fetched.value, minimum(fetched.value + row_step, work.rows)) as index:
                 start = entry_of(work.out_rows, index) + out_offset
                 start.prefetch(2)
@@ -109,7 +110,7 @@ class TileProducts(Multiplier):
             fetched.add(row_step)
 
         def multiply_step(k: Value) -> None:
-            prefetch_results()
+            prefetch()
             for vector in range(vectors):
                 b = 6 + vector % 2
                 # The hint keeps B, which is not read again soon, from pushing A out of L1.

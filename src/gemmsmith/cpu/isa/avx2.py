@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from .. import kernel as rows
-from ..codegen.multipliers import CrossedPairs, DotProducts, PairProducts
+from ..codegen.multipliers import DotProducts
+from ..codegen.pairs import CrossedPairs, PairProducts
 from ..kernel import CpuKernel, Tiles
 from ..machine import Cpu
 from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd

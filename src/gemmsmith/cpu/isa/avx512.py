@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from .. import kernel as rows
-from ..codegen.multipliers import DotProducts, PairProducts
+from ..codegen.multipliers import DotProducts
+from ..codegen.pairs import PairProducts
 from ..ir import F32, Value, call, constant
 from ..kernel import CpuKernel, Tiles
 from ..layout import Layout
@@ -32,6 +33,7 @@ AVX512 = Avx512(
     masked_bits=(8, 16, 32, 64),
     converts_half=True,
     looks_up_nibbles=True,
+    stream_distance=1024,
     attributes='"tune-cpu"="icelake-server" "min-legal-vector-width"="512" "prefer-vector-width"="512"',
 )
 AVX512_VNNI = replace(AVX512, name="avx512vnni", features=(*AVX512.features, "avx512vnni"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
 from .. import kernel as rows
 from ..codegen.blocks import BlockProducts
-from ..codegen.multipliers import PairProducts
+from ..codegen.pairs import PairProducts
 from ..kernel import CpuKernel
 from ..machine import Cpu
 from .base import Isa

@@ -90,10 +90,8 @@ class ByteBlocks(_X86Blocks):
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         a, b = a.view(I8), b.view(I8)
-        if a.type.size == 32:
-            signed = call("llvm.x86.avx2.psign.b", a.type, a, b)
-        else:
-            signed = select(b < 0, 0 - a, a)
+        has_psign = a.type.size == 32
+        signed = call("llvm.x86.avx2.psign.b", a.type, a, b) if has_psign else select(b < 0, 0 - a, a)
         pairs = _multiply_bytes(intrinsic("smax", b, 0 - b), signed)
         return self.isa.pin(total + _multiply_pairs(pairs, constant(pairs.type, 1)))
 

@@ -214,11 +214,11 @@ def _aim_at_rows(work: Work, a_table: Value, first_row: Value, row: Value, count
 
 
 class _Prefetcher:
-    """Shares out the fetching of the next block of B: each tile of rows takes part of one panel in each tile."""
+    """Shares out fetching the next block of B: each tile of rows takes part of one panel per tile."""
 
     def __init__(self, work: Work, rows: Value) -> None:
         job = work.job
-        self._work, self._upcoming, self._panels = work, work.ahead, work.b
+        self._work, self._upcoming = work, work.ahead
         self._stream, self._part, self._parts, self._part_bytes, self._step = (Variable(0) for _ in range(5))
         with when(job.prefetch_streams > 0):
             self._parts.set(
@@ -232,11 +232,10 @@ class _Prefetcher:
         stream, part = self._stream.value, self._part.value
         sharing = part < self._parts.value
         share = self._upcoming + stream * job.prefetch_stream_stride + part * self._part_bytes.value
-        streaming = job.prefetch_distance > 0
-        work.ahead_stride = select(sharing | streaming, job.panel_stride, 0)
-        work.ahead_step = select(streaming, job.prefetch_step, select(sharing, self._step.value, 0))
+        work.ahead_stride = select(sharing, job.panel_stride, 0)
+        work.ahead_step = select(sharing, self._step.value, 0)
         wraps = stream + 1 >= job.prefetch_streams
         self._stream.set(select(wraps, 0, stream + 1))
         self._part.add(wraps.to(I64))
         # With nothing to fetch, the kernel's prefetches stand still on lines that are already in cache.
-        return select(sharing, share, select(streaming, self._panels + job.prefetch_distance, work.address))
+        return select(sharing, share, work.address)

@@ -94,7 +94,7 @@ class Range(Record):
 
 
 def define_run(module: Module, isa: Isa, task: Function) -> Function:
-    """`run(job, operands, first, stop)` performs those tasks, and gives 0 if there is no memory for scratch."""
+    """`run(job, operands, first, stop)` performs those tasks; it gives 0 if scratch cannot be had."""
     scratch = _define_scratch(module)
     with module.function("take_part", PTR, I64) as take_part:
         _take_part(isa, task, scratch, Team(take_part.arguments[0]), take_part.arguments[1])
@@ -140,7 +140,7 @@ def define_run(module: Module, isa: Isa, task: Function) -> Function:
 
 
 def _define_scratch(module: Module) -> Function:
-    """The calling thread's scratch, which is touched only as far as it is used and freed when the thread ends."""
+    """The calling thread's scratch: touched only as far as it is used, and freed when the thread ends."""
     with module.function("scratch", PTR, result=PTR) as function:
         key = Pool(function.arguments[0]).scratch_key
         known = call("pthread_getspecific", PTR, key)

@@ -67,7 +67,7 @@ def fill_window(work: Work, table: Value, first: Value, count: Value) -> None:
 def _mend_edges(
     work: Work, entries: Value, pixels: Value, tap: Value, start: Value, stop: Value, patch: Variable
 ) -> None:
-    """Point segments that leave the image sideways at the padding row, or at a patch of padding and pixels."""
+    """Point segments that leave the image sideways at the padding row, or at a patch of both."""
     job = work.job
     across, padding, run_bytes = job.horizontal, work.operand("padding"), job.run * job.a_itemsize
     x, direction, left_to_see = Variable(start), Variable(1), Variable(stop - start)

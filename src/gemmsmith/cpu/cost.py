@@ -1,0 +1,119 @@
+"""The estimate: what a region of the result costs one thread, in cycles of a nominal 3 GHz core.
+
+It need only rank kernels and splits. The constants were fitted on Zen 3 and Emerald Rapids.
+"""
+
+from __future__ import annotations
+
+from .blocking import Blocking
+from .layout import ceil_div, round_up
+from .route import placement_of_a, placement_of_b
+
+CLOCK = 3e9
+
+# Bytes per cycle that one core draws from each level, and that all cores draw from memory together.
+_L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
+_NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5  # designers put a large L2 in front of a far one
+_TASK, _STRIP, _TILE = 150, 50, 25
+_PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
+_GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
+
+
+class Cost:
+    def __init__(self, blocking: Blocking) -> None:
+        self._blocking, self._problem, self._kernel = blocking, blocking.problem, blocking.kernel
+        self._route, self._multiplier = blocking.route, blocking.route.multiplier
+        self._l2 = blocking.caches.l2
+        self._l3_rate = _FAR_L3_RATE if self._l2 >= 1 << 20 else _NEAR_L3_RATE
+
+    def of_region(self, rows: int, columns: int, threads: int) -> float:
+        """The pipes and the memory work at once, though not perfectly."""
+        blocking, problem, kernel = self._blocking, self._problem, self._kernel
+        strips = ceil_div(rows, blocking.tile_rows)
+        weights = problem.k * round_up(columns, kernel.layout.width)
+        b_bytes = weights * (kernel.layout.element.bits / 8 if problem.packed else problem.b.dtype.itemsize)
+        fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
+        busy = self.multiplying(rows, columns) + self._around_the_kernel(rows, columns)
+        busy += _TASK + _STRIP * strips * blocking.blocks * ceil_div(columns, blocking.span)
+        if self._route.pack_b:
+            busy += b_bytes / 32 * _PACKING[placement_of_b(problem.b, problem.n)] + 0.7 * fetching
+            busy += 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
+        if self._route.expand_b:
+            vectors = weights / self._multiplier.depth / self._multiplier.lanes
+            busy += vectors * (1.2 + self._multiplier.widening_cycles(self._route.weights))
+        if kernel.method == "direct":
+            busy += self._reading_in_place(strips, columns, fetching)
+        elif kernel.method in ("gemv", "dot", "gemv_direct"):
+            busy += (strips - 1) * b_bytes / _L2_RATE * 0.3
+        elif strips < kernel.vectors:
+            fetching *= 1.15  # too few tiles of rows to prefetch every panel
+        if self._multiplier.row_unit > 1 and strips == 1:
+            fetching *= 1.1  # a tile load waits for all its lines, where vector loads run ahead
+        a_bytes = rows * problem.k * problem.a.dtype.itemsize
+        passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
+        fetching += a_bytes * passes / self._l3_rate
+        return max(busy, fetching) + 0.25 * min(busy, fetching)
+
+    def multiplying(self, rows: int, columns: int) -> float:
+        blocking, multiplier, vectors = self._blocking, self._multiplier, self._kernel.vectors
+        height = blocking.tile_rows
+        (tall, short), (wide, narrow) = divmod(rows, height), divmod(columns, blocking.tile_columns)
+        strips, sums = tall + bool(short), min(rows, height) * vectors
+        if self._kernel.method == "dot":
+            steps, wide, narrow = ceil_div(self._problem.k, multiplier.lanes), wide + bool(narrow), 0
+            ending = _TILE + 2.5 * sums
+        else:
+            steps, narrow = ceil_div(self._problem.k, multiplier.depth), ceil_div(narrow, multiplier.lanes)
+            ending = _TILE + sums * (1 if blocking.blocks == 1 else 1.5)
+        endings = blocking.blocks * ending + (
+            0 if self._route.stage_a else _TILE * (self._route.segments - 1)
+        )
+        column = tall * self._step(height, vectors) + (self._step(short, vectors) if short else 0)
+        edge = strips * self._step(height, narrow) if narrow else 0
+        return steps * (wide * column + edge) + strips * (wide + bool(narrow)) * endings
+
+    def _step(self, rows: int, vectors: int) -> float:
+        """One multiplication deep, for a whole tile: bound by the pipes, the loads or the latency."""
+        multiplier = self._multiplier
+        if (own := multiplier.step_cycles(rows, vectors)) is not None:
+            return own
+        if multiplier.row_unit > 1:
+            reloading = 1.3 if rows <= multiplier.row_unit else 1  # no vector of B is used twice
+            return round_up(rows, multiplier.row_unit) * vectors * multiplier.cycles * reloading
+        pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
+        # Each load takes a little even when loads are not the limit, and B's come from further away.
+        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors
+
+    def _around_the_kernel(self, rows: int, columns: int) -> float:
+        """Staging A, and the output stage."""
+        problem, multiplier, per_row = self._problem, self._multiplier, 0.0
+        vector_bytes = multiplier.isa.vector_bytes
+        if not self._route.fused:
+            long = problem.epilogue.activation not in (None, "clamp")
+            per_row += 4 + ceil_div(columns * 4, vector_bytes) * (12 if long else 3)
+        if self._route.stage_a:
+            per_element = _GATHERING.get(placement_of_a(problem), 2.0 * multiplier.a.itemsize / vector_bytes)
+            per_row += 20 * self._route.segments + problem.k * (
+                per_element + 0.6 * bool(problem.quantize_input)
+            )
+        return rows * per_row
+
+    def _rate_of_b(self, b_bytes: float, columns: int, threads: int) -> float:
+        """A thread that meets the same B at every call keeps it in L2 if it fits."""
+        problem = self._problem
+        everything = b_bytes * problem.batches * problem.n / columns
+        if max(b_bytes, everything / threads) <= self._l2 and (problem.packed or threads == 1):
+            return _L2_RATE
+        if everything <= self._blocking.caches.l3:
+            return self._l3_rate
+        return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
+
+    def _reading_in_place(self, strips: int, columns: int, fetching: float) -> float:
+        """Each row of an unpacked B is on a line and perhaps a page of its own, and few cache sets hold them."""
+        blocking = self._blocking
+        stride = abs(self._problem.b.access.rows.stride)
+        if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
+            return 0.0
+        steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
+        conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
+        return steps * (4.0 if conflicting else 1.4) + fetching * (2 if conflicting else 0.7)
