@@ -28,7 +28,9 @@ def test_without_pyopencl():
 
 
 def test_without_a_platform(queue, tmp_path):
-    assert "install your GPU's OpenCL driver" in run_python(REFUSAL, OCL_ICD_VENDORS=tmp_path)
+    assert "install your GPU's OpenCL driver" in run_python(
+        REFUSAL, OCL_ICD_VENDORS=tmp_path, OCL_ICD_FILENAMES=None
+    )
 
 
 def test_an_unknown_device(queue):

@@ -37,7 +37,14 @@ def simulate(tmp_path):
             "OCLGRIND_UNIFORM_WRITES": 1,
             "PYOPENCL_NO_CACHE": 1,
         }
-        command = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable, "-c"]
+        command = [
+            "env",
+            "-u",
+            "OCL_ICD_FILENAMES",
+            *(f"{name}={value}" for name, value in variables.items()),
+            sys.executable,
+            "-c",
+        ]
         done = subprocess.run([*command, PRELUDE + code], cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout, log.read_text() + done.stderr

@@ -72,6 +72,11 @@ def test_each_kind_of_device_gets_its_family(profile, dtype, rows, method):
     assert chosen(profile, pose(dtype, rows, 4096, 4096)).method == method
 
 
+def test_a_kernel_whose_scratch_cannot_be_allocated_is_avoided():
+    problem = pose("float32", 4096, 4096, 4096)
+    assert chosen(replace(RADEON, largest_buffer=1 << 20), problem).method in ("native", "gemv")
+
+
 def test_float32_reaches_tensor_cores_only_under_fast_math():
     assert chosen(HOPPER, pose("float32", 4096, 4096, 4096, fast_math=True)).arithmetic == "tf32"
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import pytest
 import gemmsmith as gs
 from gemmsmith import opencl
 from gemmsmith.core.tuning import TuningFile, size_class
+from tests.opencl.cases import rows
 
 pytest.importorskip("pyopencl")
 
 from gemmsmith.opencl import tuner, winners
 from gemmsmith.opencl.config import Config
 from gemmsmith.opencl.samples import WORKLOADS, Sample
+from gemmsmith.opencl.search import neighbours
 from gemmsmith.opencl.timing import Stopwatch
 from gemmsmith.opencl.winners import Winner
 
@@ -89,11 +92,27 @@ def test_the_budget_ends_the_search(backend):
     assert result["speedup"] >= 1
 
 
+def assert_all_right(backend, configs):
+    workloads = {"f32": "float16", "f16": "float16", "tf32": "fast-math", "s8": "int8"}
+    timer = stopwatch(backend)
+    for config in configs:
+        drawn = Sample(WORKLOADS[workloads[config.arithmetic]], 37, 70, 133)
+        rig = tuner.Rig(backend, timer, drawn, packed=config.method != "native")
+        assert rig.mismatch(rig.prepare(config)) is None, config
+
+
+@pytest.mark.parametrize("interleave", [False, True])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_each_order_of_a_reshaped_block(interleave, transpose, backend):
+    orders = dict.fromkeys(("interleave_a", "interleave_b"), interleave)
+    orders |= dict.fromkeys(("transpose_a", "transpose_b"), transpose)
+    assert_all_right(backend, [replace(UNUSUAL, method="reshaped", m0=2, k0=4, v0=4, **orders)])
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", ["float16", "int8", "int4-weights"])
-def test_every_candidate_is_right(dtype, backend):
-    results = tuner.tune("opencl", [(37, 70, 133)], [dtype], 90.0, lambda *_: None)
-    assert [result["wrong"] for result in results] == [0, 0]
+@pytest.mark.parametrize("row", rows(), ids=lambda row: row.name)
+def test_every_candidate_next_to_a_row_is_right(row, backend):
+    assert_all_right(backend, neighbours(row.config, backend.profile))
 
 
 def test_an_unknown_type(backend):

@@ -29,18 +29,18 @@ class Costs(NamedTuple):
 # Fitted to an H200. No mobile GPU was at hand: the other rows only rank the families.
 _DESKTOP = Costs(
     launch=5e-6,
-    latency=4.2e-7,
+    latency=4e-7,
     cached_byte=6.7,
     result=45.0,
-    item=50.0,
+    item=22.0,
     tensor_speed=8.6,
     operand={
         "native": 5.3,
         "reshaped_rhs": 3.4,
         "reshaped": 2.2,
         "reshaped_local": 1.25,
-        "gemv": 3.6,
-        "mmul_ptx": 3.2,
+        "gemv": 3.8,
+        "mmul_ptx": 5.0,
     },
 )
 _WITHOUT_LOCAL_MEMORY = {
@@ -71,7 +71,9 @@ def estimate(problem: Problem, config: Config, profile: Profile) -> float:
 def best_parts(problem: Problem, config: Config, profile: Profile) -> int:
     """Into how many parts to cut K: enough to keep int32 sums exact, and more if units would stand idle."""
     fewest = max(divide_up(problem.k, _LONGEST_EXACT_PART), 1) if problem.epilogue.total is INT64 else 1
-    counts = [fewest, *(parts for parts in _PARTS if fewest < parts <= problem.k // _SHORTEST_PART)]
+    part_bytes = max(4 * problem.batches * problem.m * (problem.n + 3), 1)
+    most = min(problem.k // _SHORTEST_PART, profile.largest_buffer // part_bytes)
+    counts = [fewest, *(parts for parts in _PARTS if fewest < parts <= most)]
     return min(counts, key=lambda parts: _summing(problem, config, profile, parts))
 
 
@@ -81,17 +83,20 @@ def _streaming(nbytes: float, profile: Profile) -> float:
 
 def _preparing(problem: Problem, config: Config, profile: Profile, parts: int) -> float:
     recipe = Recipe(problem, config, profile, parts, Starts())
+    if any(need.nbytes > profile.largest_buffer for need in recipe.scratch.values()):
+        return math.inf
     before = recipe.steps[: recipe.steps.index(recipe.multiplication)]
     return sum(_streaming(step.traffic, profile) for step in before)
 
 
 def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> float:
-    """The multiply kernel, and the one that joins its parts. Its four limits overlap, but not perfectly."""
+    """The multiply kernel, and the one that joins its parts. Its limits overlap, but not perfectly."""
     costs = _COSTS[profile.kind]
     a_size, b_size = (dtype.bits / 8 for dtype in multiplied_types(problem, config))
     depth = min(part_depth(problem.k, parts), problem.k)
     parts = divide_up(problem.k, depth) if depth else 1
-    per_unit = divide_up(parts * tile_count(problem, config.tile_m, config.tile_n), profile.units)
+    groups = parts * tile_count(problem, config.tile_m, config.tile_n)
+    per_unit = divide_up(groups, profile.units)
     trip = config.k0 * (int(4 / b_size) if config.staged else config.slices)
     trips = divide_up(depth, trip)
     results = problem.batches * problem.m * problem.n
@@ -99,13 +104,16 @@ def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> 
     tile = config.tile_m * config.tile_n
     computing = per_unit * tile * trips * trip * _work(config, profile, b_size) / profile.rate
     tile_bytes = min(config.tile_m, problem.m) * a_size + min(config.tile_n, problem.n) * b_size
-    fetching = per_unit * tile_bytes * depth * costs.cached_byte / profile.rate
+    # A unit can draw about twice its share of the cache's bandwidth.
+    fetching = (
+        max(groups / profile.units, per_unit / 2) * tile_bytes * depth * costs.cached_byte / profile.rate
+    )
     reading = problem.batches * problem.k * (problem.m * a_size + problem.n * b_size) / profile.bandwidth
     resident = max(_UNIT_REGISTERS // (config.items * (3 * config.m0 * config.n0 // 2 + 40)), 1)
     waiting = divide_up(per_unit, resident) * (2 + trips / config.stages) * costs.latency
     finishing = per_unit * (tile * costs.result + config.items * costs.item) / profile.rate
     joining = _streaming(8 * parts * results, profile) if parts > 1 else 0.0
-    return costs.launch + math.hypot(computing, fetching, reading, waiting) + finishing + joining
+    return costs.launch + math.hypot(computing, max(fetching, reading), waiting) + finishing + joining
 
 
 def _work(config: Config, profile: Profile, size: float) -> float:

@@ -65,7 +65,7 @@ def read_profile(device: cl.Device) -> Profile:
         kind=kind,
         units=device.max_compute_units,
         rate=rate,
-        bandwidth=device.max_compute_units * rate / {"desktop": 9, "mobile": 16, "cpu": 4}[kind],
+        bandwidth=device.max_compute_units * rate / {"desktop": 8, "mobile": 16, "cpu": 4}[kind],
         largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         largest_buffer=device.max_mem_alloc_size,

@@ -197,7 +197,6 @@ class Recipe(Steps):
         names = ("m0", "n0", "group_m", "group_n", "tile_m", "tile_n", "slices", "stages", "emulated")
         defines = self._defines | {name.upper(): int(getattr(config, name)) for name in names}
         defines["STAGE_WORDS" if config.staged else "K0"] = config.k0
-        defines["X_EARLY"] = int(config.transpose_a)
         defines["LOCAL_VECTORS"] = config.local_bytes // 16
         if config.method == "mmul_ptx":
             a, b = ("tf32" if dtype is FLOAT32 else dtype.tag for dtype in (self._a_type, self._b_type))

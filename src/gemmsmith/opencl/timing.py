@@ -11,44 +11,36 @@ import pyopencl as cl
 
 Call = Callable[[], cl.Event]  # enqueues some work, and gives the event that ends it
 _BALLAST = 1 << 28  # bytes; far past any cache
+_LONGEST_ENQUEUE = 2e-4  # seconds; a call that takes the host longer has been waiting for the device
 
 
 class Stopwatch:
-    """Times calls that run back to back on `queue`, so that the gaps between launches count."""
+    """Times calls that run back to back on `queue`, so that the gaps between launches count.
 
-    MOST_CALLS = 64  # a driver makes the host wait once its queue holds too many
+    Profiling slows every launch, so `queue` is an ordinary one. The clock is read on a second queue, before
+    the first call may start and after the last has ended; the error is therefore always against the calls.
+    """
+
+    MOST_CALLS = 128  # a driver makes the host wait once its queue holds too many
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self.queue = cl.CommandQueue(context, device)
         self._clock = cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
-        import os
-
-        self.queue = self._clock if os.environ.get("X_PROFILED") else cl.CommandQueue(context, device)
         self._size = min(_BALLAST, device.max_mem_alloc_size // 4, device.global_mem_size // 64) // 16 * 16
         self._buffers = [cl.Buffer(context, cl.mem_flags.READ_WRITE, self._size) for _ in range(2)]
         for buffer in self._buffers:
-            cl.enqueue_fill_buffer(self.queue, buffer, b"\x5a" * 16, 0, self._size)
-        self._copy_seconds = min(self._time_copy() for _ in range(3))
+            cl.enqueue_fill_buffer(self._clock, buffer, b"\x5a" * 16, 0, self._size)
+        copies = [self._copy(self._size) for _ in range(5)]
+        self._clock.finish()
+        self._copy_seconds = min(copy.profile.end - copy.profile.start for copy in copies) * 1e-9
 
     @property
     def bandwidth(self) -> float:
         """Bytes read and written per second by a large copy."""
         return 2 * self._size / self._copy_seconds
 
-    def _copy(self) -> cl.Event:
-        event: cl.Event = cl.enqueue_copy(self.queue, *self._buffers)
-        return event
-
-    def _time_copy(self) -> float:
-        self.queue.finish()
-        event = cl.enqueue_copy(self._clock, *self._buffers)
-        event.wait()
-        return (event.profile.end - event.profile.start) * 1e-9
-
-    def _stamp(self, after: cl.Event) -> cl.Event:
-        if self.queue is self._clock:
-            return after
-        self.queue.flush()
-        event: cl.Event = cl.enqueue_copy(self._clock, *self._buffers, byte_count=16, wait_for=[after])
+    def _copy(self, size: int, after: Sequence[cl.Event] = ()) -> cl.Event:
+        event: cl.Event = cl.enqueue_copy(self._clock, *self._buffers, byte_count=size, wait_for=after)
         self._clock.flush()
         return event
 
@@ -58,15 +50,14 @@ class Stopwatch:
         self.queue.finish()
         start = time.perf_counter()
         next(turns)()
-        host = time.perf_counter() - start
+        enqueue = min(time.perf_counter() - start, _LONGEST_ENQUEUE)
         self.queue.finish()
         count = min(math.ceil(duration / (time.perf_counter() - start)), self.MOST_CALLS)
-        # Copies hold the queue back while the host fills it, so that the device never waits for Python.
-        for _ in range(min(math.ceil(count * min(host, 2e-4) / self._copy_seconds), self.MOST_CALLS)):
-            self._copy()
-        first = self._stamp(next(turns)())
-        for call in itertools.islice(turns, count):
-            done = call()
-        last = self._stamp(done)
-        last.wait()
-        return max(last.profile.end - first.profile.end, 1) * 1e-9 / count
+        # Copies hold the calls back while the host enqueues them, so that the device never waits for Python.
+        *_, before = (self._copy(self._size) for _ in range(math.ceil(count * enqueue / self._copy_seconds)))
+        cl.enqueue_barrier(self.queue, [before])
+        *_, last = (call() for call in itertools.islice(turns, count))
+        self.queue.flush()
+        after = self._copy(16, [last])
+        after.wait()
+        return (after.profile.end - before.profile.end) * 1e-9 / count

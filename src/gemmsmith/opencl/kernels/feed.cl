@@ -83,7 +83,8 @@ INLINE void start_stage(feed_t *feed, local uint4 *stage) {
 #if A_RESHAPED
         copy_vector(stage + vector, &feed->a[i], feed->words, PANEL_VECTORS);
 #else
-        copy_vector(stage + row_slot(vector / ROW_VECTORS, vector % ROW_VECTORS), &feed->a[i], feed->words, ROW_VECTORS);
+        const int slot = row_slot(vector / ROW_VECTORS, vector % ROW_VECTORS);
+        copy_vector(stage + slot, &feed->a[i], feed->words, ROW_VECTORS);
 #endif
     }
     UNROLLED for (int i = 0; i < B_COPIES; i++) {

@@ -3,7 +3,7 @@
 
 #define WEIGHTS (IS_REAL(A_TYPE) && !IS_REAL(B_TYPE))
 // Reads of `a` join those of `b` if they take few registers.
-#define EARLY_A (X_EARLY && STAGES * M0 * A_RUN <= 16)
+#define EARLY_A (STAGES * M0 * A_RUN <= 16)
 // This many slices are few enough to add in sequence.
 #define LAST_SLICES (SLICES < 8 ? SLICES : 8)
 

@@ -74,7 +74,8 @@ INLINE uint4 make_vector(const job_t *job, SOURCE_MEMORY source, int batch, uint
     // The 16 bytes may lie ready in the source.
     const uint2 first = line_and_word(vector, 0);
     const uint line = first_line + first.x;
-    if (line < job->m && (first.y + 4) * PER_WORD(TARGET_TYPE) <= job->k && job->source_step == PLAIN_SIZE(SOURCE_TYPE)) {
+    const bool inside = line < job->m && (first.y + 4) * PER_WORD(TARGET_TYPE) <= job->k;
+    if (inside && job->source_step == PLAIN_SIZE(SOURCE_TYPE)) {
         global const uchar *start = source + source_offset(job, batch, line) + 4L * first.y;
         if ((size_t)start % 16 == 0) return *(global const uint4 *)start;
     }
