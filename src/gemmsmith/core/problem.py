@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,11 +11,13 @@ from .activation import clamp_bounds
 from .arrays import Spec, dense_strides
 from .dtypes import INT16, DType
 from .epilogue import Epilogue, Scalars
-from .geometry import Access, Frame, Window
+from .geometry import Access, Frame, Walk, Window
 from .options import Options
 from .quantized import broadcasts_to
 from .rules import Mode, Side, resolve_types
 from .terms import make_terms
+
+_FEW_COLUMNS = 8
 
 
 class Placed(NamedTuple):
@@ -58,6 +60,7 @@ class Problem:
     fast_math: bool = False
     window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
     image: Spec | None = None
+    mirrored: bool = False  # see `mirror`
 
     @property
     def packed(self) -> bool:
@@ -68,9 +71,10 @@ class Problem:
         return 0 in (self.batches, self.m, self.n)
 
     def __str__(self) -> str:
+        mirrored = ", transposed" if self.mirrored else ""
         batches = f"{self.batches} of " if self.batches != 1 else ""
         weights = f"packed {self.b.dtype}" if self.packed else self.b.dtype
-        return f"{batches}{self.m}×{self.n}×{self.k}, {self.a.dtype} × {weights} → {self.out.dtype}"
+        return f"{batches}{self.m}×{self.n}×{self.k}{mirrored}, {self.a.dtype} × {weights} → {self.out.dtype}"
 
 
 def describe(
@@ -131,6 +135,41 @@ def describe(
         fast_math=options.fast_math,
         window=window,
         image=image,
+    )
+
+
+def mirror(problem: Problem) -> Problem:
+    """Dᵀ = Bᵀ·Aᵀ, with the operands exchanged, if that turns a few columns into a few rows of a plain product.
+
+    Kernels put columns in their lanes, so they read a matrix far quicker as `b` than as `a`.
+    """
+    a, b = problem.a, problem.b
+    few = problem.n == 1 or (problem.n <= _FEW_COLUMNS and a.access.rows.stride == a.dtype.itemsize)
+    if (
+        not few
+        or problem.m <= problem.n
+        or problem.mode is not Mode.FLOAT
+        or problem.packed
+        or problem.window
+    ):
+        return problem
+    if any(len(side.access.rows.axes) > 1 for side in (a, problem.out, *problem.terms.values())):
+        return problem
+
+    def turned(side: Placed, columns: int, rows: int) -> Placed:
+        batch, walk, step = side.access
+        along = side.dtype.itemsize if rows == 1 else walk.stride
+        return side._replace(access=Access(batch, Walk.over([(columns, step)]), along))
+
+    return replace(
+        problem,
+        m=problem.n,
+        n=problem.m,
+        a=turned(b, problem.n, problem.k),
+        b=turned(a, problem.k, problem.m),
+        out=turned(problem.out, problem.n, problem.m),
+        terms={name: turned(term, problem.n, problem.m) for name, term in problem.terms.items()},
+        mirrored=True,
     )
 
 

@@ -16,6 +16,7 @@ _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithme
 _EXACT_DEPTH = 16384  # half the most 8-bit products whose sum always fits int32
 _STREAMED_DEPTH = 8  # rows of an unpacked B that are read side by side; hardware prefetchers follow no more
 _WIDEST_CHUNK = 4096
+_FEW_ROWS = 128
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
 
 
@@ -45,16 +46,19 @@ class Blocking:
         self.patch_bytes = problem.k * problem.a.dtype.itemsize if self.route.merged_taps > 1 else 0
 
     def _cut_depth(self) -> int:
-        """The cut shapes the bits of float sums, so it depends on the arithmetic, the CPU and K alone."""
-        kernel, multiplier = self.kernel, self.route.multiplier
+        """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
+        problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
         if kernel.method == "gemv_direct":
             return _STREAMED_DEPTH
         longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
         if kernel.method == "dot" or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
             longest = 4096  # their sums are short already, being split over lanes or blocks
-        elif kernel.arithmetic == "exact" and kernel.method == "gemv" and self.problem.packed:
+        elif kernel.arithmetic == "exact" and kernel.method == "gemv" and problem.packed:
             longest = _EXACT_DEPTH
-        k = max(self.problem.k, 1)
+        one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
+        if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
+            longest //= 2  # packing dominates, and shallower blocks are wider, so it reads longer runs
+        k = max(problem.k, 1)
         return round_up(ceil_div(k, ceil_div(k, longest)), _DEPTH_UNIT)
 
     def _widest_chunk(self) -> int:

@@ -47,6 +47,12 @@ class Cost:
             busy += (strips - 1) * b_bytes / _L2_RATE * 0.3
         elif strips < kernel.vectors:
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
+        if (
+            not self._route.stage_a
+            and problem.a.access.rows.stride % 4096 == 0
+            and min(rows, blocking.tile_rows) > 4
+        ):
+            busy *= 1.03  # the tile's rows crowd into the same sets of L1
         if self._multiplier.row_unit > 1 and strips == 1:
             fetching *= 1.1  # a tile load waits for all its lines, where vector loads run ahead
         a_bytes = rows * problem.k * problem.a.dtype.itemsize

@@ -30,6 +30,8 @@ class Unit(Protocol):
 
     def build(self, module: Module) -> None: ...
 
+    def __hash__(self) -> int: ...
+
 
 def load(unit: Unit) -> dict[str, int]:
     """The addresses of the unit's exported functions. It is compiled once, then read from the disk cache."""

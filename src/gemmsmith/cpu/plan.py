@@ -38,7 +38,8 @@ class CpuPlan:
             matrices = Walk.over((size, stride * matrix) for size, stride in problem.b.access.batch.axes)
             accesses["b"] = Access(matrices)
         terms = {name: term.access for name, term in problem.terms.items()}
-        self._launch = launcher(team, split.threads, split.cycles / CLOCK, fields, accesses, terms)
+        launch = launcher(team, split.threads, split.cycles / CLOCK, fields, accesses, terms)
+        self._launch = (lambda a, b, *rest: launch(b, a, *rest)) if problem.mirrored else launch
         self._term_names = TERM_NAMES[: max((TERM_NAMES.index(name) + 1 for name in terms), default=0)]
 
     def __call__(self, a: Array, b: Operand | Storage, out: Array, terms: Mapping[str, Array]) -> None:

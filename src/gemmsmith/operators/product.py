@@ -14,7 +14,7 @@ from ..core.errors import UnsupportedError
 from ..core.geometry import Window
 from ..core.kernel import Kernel
 from ..core.options import Options
-from ..core.problem import Problem, describe
+from ..core.problem import Problem, describe, mirror
 from ..core.quantized import Operand, quantized_result
 from ..core.rules import Mode, Side
 from ..core.selection import Explanation, find_kernel, select
@@ -95,9 +95,10 @@ def choose(call: Call) -> Choice:
     revision, threads = backend.revision(), backend.threads()
     problem = pose(b._storage.layout if isinstance(b, Packed) else None)
     if out is not None and out.spec != problem.result and window is None:
-        describe(
-            Side(a.spec, a.scaling), _side_of(b), out.spec, accumulate, options
-        )  # it must not overlap itself
+        # The device gets a dense stand-in, but the caller's own `out` must not overlap itself either.
+        describe(Side(a.spec, a.scaling), _side_of(b), out.spec, accumulate, options)
+    if backend.device == "cpu" and options.kernel is None:
+        problem = mirror(problem)
     try:
         return Choice(backend, problem, *select(backend, problem, threads, options.kernel), threads, revision)
     except UnsupportedError:

@@ -106,14 +106,14 @@ class PackB:
                 rows = [low | (high << 4) for low, high in zip(rows[:half], rows[half:], strict=True)]
             (panel + k * layout.bytes_per_k).store(interleave(rows))
 
-        together = max(layout.group, 8) if gather is None else layout.group
+        together = max(layout.group, 4) if gather is None else layout.group
         whole_depth, whole_columns = round_down(depth, together), round_down(columns, layout.width)
         first_panel, panel_stride = work.b, work.b_stride
         with loop(0, whole_depth, together) as k:
             panel = Variable(first_panel)
             with loop(0, whole_columns, layout.width) as column:
                 corner = source + column * (column_step if gather is not None else self.source.itemsize)
-                for offset in range(together if gather is None else 0):
+                for offset in range(together if gather is None and self.isa.stream_distance else 0):
                     (corner + (k + (offset + _ROWS_AHEAD)) * row_step).prefetch(2)
                 for offset in range(0, together, layout.group):
                     pack_group(panel.value, corner, k + offset, None, False)

@@ -16,6 +16,7 @@ from ..ir import (
     Operand,
     Type,
     Value,
+    branch,
     call,
     constant,
     intrinsic,
@@ -25,6 +26,7 @@ from ..ir import (
     shuffle,
     stack,
     type_of,
+    when,
 )
 from ..isa.base import Isa
 
@@ -59,15 +61,32 @@ def store_lanes(
     type = value.type
     if step is None and count is None:
         address.store(value)
-    elif step is None and count is not None and type.bits in isa.masked_bits:
+    elif step is None and count is not None and type.bits in isa.masked_bits and isa.masks_stores:
         call(f"llvm.masked.store.{type.suffix}.p0", VOID, value, address, first_lanes(count, type.lanes))
+    elif step is None and count is not None:
+        with branch(count == type.lanes) as (whole, short):
+            with whole:
+                address.store(value)
+            with short:
+                _store_by_halves(address, value, count)
     else:
         buffer, size = stack(type.size), type.element.size
         buffer.store(value)
         with loop(0, type.lanes if count is None else count) as lane:
-            (address + lane * (size if step is None else step)).store(
-                (buffer + lane * size).load(type.element)
-            )
+            (address + lane * step).store((buffer + lane * size).load(type.element))
+
+
+def _store_by_halves(address: Value, value: Value, count: Value) -> None:
+    """A store for each bit of `count`."""
+    while value.type.lanes > 1:
+        half = value.type.lanes // 2
+        low, present = part(value, 0, half), count & half != 0
+        with when(present):
+            address.store(low)
+        address, value = (
+            address + (count & half) * value.type.element.size,
+            select(present, part(value, half, half), low),
+        )
 
 
 def storage_type(dtype: DType) -> Type:

@@ -20,6 +20,7 @@ AVX2 = X86(
     vector_bytes=32,
     registers=16,
     masked_bits=(32, 64),
+    masks_stores=False,  # AMD takes some twenty cycles over each
     converts_half=True,
     simple_cost=0.5,
     attributes='"tune-cpu"="skylake"',

@@ -17,6 +17,7 @@ class Isa:
     vector_bytes: int
     registers: int
     masked_bits: tuple[int, ...] = ()  # sizes of element that have masked loads and stores
+    masks_stores: bool = True  # if not, they are too slow to use
     converts_half: bool = False  # between float16 and float32, in hardware
     attributes: str = ""  # LLVM's, for every function
     scalable_bytes: int = (
