@@ -54,7 +54,7 @@ MAIN_KERNELS = [
     ),
 ]
 
-_MULTIPLICATION = re.compile(r"(fmla|fmad|[su]dot|u?s?mmla|bfmmla)\s")
+_MULTIPLICATION = re.compile(r"(fmla|fmad|[su]dot|u?s?mmla|bfmmla)\b")
 _STACK = re.compile(r"\[sp\b|Spill|Reload")
 
 
@@ -88,8 +88,8 @@ def microkernels(kernel: CpuKernel) -> Iterator[jit.Unit]:
 def inner_loops(unit: jit.Unit) -> list[list[str]]:
     """The instructions of each loop that is a single block."""
     loops, assembly = [], jit.assembly_of(unit)
-    for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n|\s*//.*\n)*)", assembly, re.MULTILINE):
-        lines = [line.strip() for line in block.splitlines() if not line.strip().startswith((".", "//"))]
+    for label, block in re.findall(r"^(\.?LBB\w+):.*\n((?:[\t /;].*\n)*)", assembly, re.MULTILINE):
+        lines = [line.strip() for line in block.splitlines() if not line.strip().startswith((".", "//", ";"))]
         ends = [index for index, line in enumerate(lines) if label in line.split()]
         loops += [lines[: ends[0] + 1]] if ends else []
     return loops
@@ -97,7 +97,7 @@ def inner_loops(unit: jit.Unit) -> list[list[str]]:
 
 def spills(unit: jit.Unit) -> list[str]:
     """The uses of the stack in loops along K, which unlike those that copy an edge's lanes do multiply."""
-    multiplies = re.compile(r"\w*(ml[as]l?2?|mull?2?|madd?|dot|mopa)\s")
+    multiplies = re.compile(r"\w*(ml[as]l?2?|mull?2?|madd?|dot|mopa)\b")
     loops = [loop for loop in inner_loops(unit) if any(map(multiplies.match, loop))]
     assert loops, f"found no inner loop in {unit}"
     return [line for loop in loops for line in loop if _STACK.search(line)]

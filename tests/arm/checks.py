@@ -11,6 +11,7 @@ from gemmsmith import verify
 from gemmsmith.core.dtypes import FLOAT32
 from gemmsmith.core.rules import Mode
 from gemmsmith.cpu import jit, machine
+from gemmsmith.cpu.device import host_backend
 from gemmsmith.cpu.ir import I32, I64, PTR, constant, give, loop
 from gemmsmith.cpu.isa.base import Isa
 from gemmsmith.cpu.isa.sme import SME2, sme
@@ -30,7 +31,7 @@ def detected():
 
 
 def check_kernel(name, level, every_type):
-    (kernel,) = (kernel for kernel in gs.kernels() if kernel.name == name)
+    (kernel,) = (kernel for kernel in host_backend().kernels() if kernel.name == name)
     if not every_type:
         kernel = replace(kernel, types=tuple(_fewer(types, kernel.multiplier) for types in kernel.types))
     return verify.check_kernel(kernel, level=level, announce=announce)

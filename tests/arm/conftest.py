@@ -1,12 +1,12 @@
 import pytest
 
 from tests.arm.emulator import Emulated, Native
-from tests.arm.models import THIS_MACHINE
+from tests.arm.models import THIS_MACHINE, Model
 
 
 @pytest.fixture(scope="session")
 def processes():
-    started = {}
+    started: dict[Model, Emulated | Native] = {}
     yield started
     for process in started.values():
         process.close()

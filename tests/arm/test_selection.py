@@ -3,6 +3,7 @@
 import functools
 import platform
 from dataclasses import replace
+from typing import Any
 
 import pytest
 
@@ -15,7 +16,7 @@ from gemmsmith.verify import Case, Trial, legal
 from gemmsmith.verify.case import BYTES, FLOATS, NIBBLES
 from tests.arm import models
 
-PRODUCTS = {
+PRODUCTS: dict[str, dict[str, Any]] = {
     "float32": {},
     "fast_math": {"fast_math": True},
     "int8": {"a": "int8", "b": "int8"},

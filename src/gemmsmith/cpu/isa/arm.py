@@ -56,7 +56,8 @@ class ByLane(Multiplier):
 
         @functools.cache
         def segment(index: int) -> Value:
-            return (start + index * together * unit.size).load(unit * together)
+            address: Value = start + index * together * unit.size
+            return address.load(unit * together)
 
         def lane(offset: int) -> Value:
             index, within = divmod(offset // self.depth, together)

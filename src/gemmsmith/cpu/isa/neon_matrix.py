@@ -79,8 +79,8 @@ class MatrixProducts(Multiplier):
             for step in range(steps):
 
                 def b(pair: int, step: int = step) -> Value:
-                    panel = tile.b(pair // 2, k + step * self.depth)
-                    return (panel + pair % 2 * REGISTER_BYTES).load(I32 * 4)
+                    address: Value = tile.b(pair // 2, k + step * self.depth) + pair % 2 * REGISTER_BYTES
+                    return address.load(I32 * 4)
 
                 a = functools.partial(self.pair_of_rows, tile, k=k, steps=steps, step=step)
                 outer_product(squares, a, b, self.multiply_add, hold_rows=True)
@@ -111,7 +111,8 @@ class InterleavedMatrixProducts(MatrixProducts):
         first: Value = tile.a(0) + stride * (2 * pair)
         if steps == 1:
             return self.a_interleaving.column(first, stride, k // self.depth).load(I32 * 4)
-        return (first + stride * step + k * self.a.itemsize).load(I32 * 4)  # a pass is one square
+        column: Value = first + stride * step + k * self.a.itemsize  # a pass is one square
+        return column.load(I32 * 4)
 
 
 _IN_PLACE: rows.Tiles = {"hybrid": [(4, 4)], "gemv": [(2, 6)]}
