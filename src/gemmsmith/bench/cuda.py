@@ -54,7 +54,9 @@ def run(request: Request, progress: Progress) -> Report:
     for index, name in enumerate(names):
         if name == _CALL:
             progress(index / len(names), name)
-            sections.append(Section(name, "The host's time for a warm call", card.name, figures=_host_times(card)))
+            sections.append(
+                Section(name, "The host's time for a warm call", card.name, figures=_host_times(card))
+            )
             continue
         workload, rows = WORKLOADS[name], []
         shapes = asked or workload.shapes
@@ -63,7 +65,9 @@ def run(request: Request, progress: Progress) -> Report:
             sample = workload.sample(shape, card.device)
             row = _compare(shape, sample, card, stopwatch, request)
             if shape.m <= _FEW_ROWS and row.ours.seconds:
-                row = replace(row, ceiling_share=sample.nbytes / row.ours.seconds / bandwidth, ceiling="bandwidth")
+                row = replace(
+                    row, ceiling_share=sample.nbytes / row.ours.seconds / bandwidth, ceiling="bandwidth"
+                )
             rows.append(row)
         held = set(shapes) == set(workload.shapes) and any(model in card.name for model in _TARGET_CARDS)
         targets = (workload.target,) if workload.target and held else ()
@@ -78,7 +82,8 @@ def _compare(shape: Shape, sample: Sample, card: Card, stopwatch: Stopwatch, req
     from gemmsmith.cuda.timing import copies_past_cache
 
     def ours() -> Callable[[], Any]:
-        return partial(*sample.ours(request.kernel))
+        layer, a = sample.ours(request.kernel)
+        return partial(layer, a)
 
     contenders = {"gemmsmith": (ours, sample.nbytes)}
     if request.peers is None or _PEER in request.peers:
@@ -104,7 +109,10 @@ def _compare(shape: Shape, sample: Sample, card: Card, stopwatch: Stopwatch, req
             calls += [make() for _ in range(copies_past_cache(card, nbytes) - 1)]
         running[name] = stopwatch.record(calls), calls  # a graph does not keep its operands alive
     rounds = [
-        {name: recording.seconds(request.seconds / request.rounds) for name, (recording, _) in running.items()}
+        {
+            name: recording.seconds(request.seconds / request.rounds)
+            for name, (recording, _) in running.items()
+        }
         for _ in range(request.rounds)
     ]
     for name in running:
@@ -126,7 +134,9 @@ def _host_times(card: Card) -> tuple[Figure, ...]:
     calls: dict[str, Callable[[], object]] = {
         "layer": partial(gs.Gemm(w, **options), x),
         "int8 layer": partial(narrow, gs.Quantized(x.to(torch.int8), 1.0)),
-        "4-bit layer, two kernels": partial(gs.Gemm(gs.quantize(weights, "int4", block=32), device=card.device), row),
+        "4-bit layer, two kernels": partial(
+            gs.Gemm(gs.quantize(weights, "int4", block=32), device=card.device), row
+        ),
         "matmul": partial(gs.matmul, x, w),
         "matmul with bias, relu and out": partial(gs.matmul, x, w, out=out, **options),
     }

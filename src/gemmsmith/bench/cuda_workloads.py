@@ -1,4 +1,4 @@
-"""What the CUDA benchmark measures: each workload's operands, its peer, and the answers that both must give."""
+"""What the CUDA benchmark measures: each workload's operands, its peer, and the right answer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,7 +45,11 @@ class Sample:
         expected, tolerance = self._expected(self.a[rows].double(), isinstance(result, gs.Quantized))
         errors = (result.data[rows].double() - expected).abs()
         wrong = int((~(errors <= tolerance)).sum())
-        return f"{wrong} of {errors.numel()} sampled values are wrong, by up to {errors.max():.3g}" if wrong else None
+        return (
+            f"{wrong} of {errors.numel()} sampled values are wrong, by up to {errors.max():.3g}"
+            if wrong
+            else None
+        )
 
     def _expected(self, rows: torch.Tensor, requantised: bool) -> tuple[torch.Tensor, float]:
         raise NotImplementedError
@@ -65,7 +69,9 @@ class _Floats(Sample):
 
     def peer(self) -> Call:
         torch.backends.cuda.matmul.allow_tf32 = self.options["fast_math"]
-        return partial(torch._addmm_activation, self._bias, self.a.clone(), self.b.clone(), use_gelu=self._gelu)
+        return partial(
+            torch._addmm_activation, self._bias, self.a.clone(), self.b.clone(), use_gelu=self._gelu
+        )
 
     def _expected(self, rows: torch.Tensor, requantised: bool) -> tuple[torch.Tensor, float]:
         sums = rows @ self.b.double() + self._bias
@@ -92,7 +98,9 @@ class _Bytes(Sample):
 
     def ours(self, kernel: str | None) -> tuple[gs.Gemm, Any]:
         layer, a = super().ours(kernel)
-        return layer, gs.Quantized(a.view(torch.uint8) ^ 128, 1.0, 128) if self._unsigned else gs.Quantized(a, 1.0)
+        return layer, gs.Quantized(a.view(torch.uint8) ^ 128, 1.0, 128) if self._unsigned else gs.Quantized(
+            a, 1.0
+        )
 
     def peer(self) -> Call:
         return partial(torch._int_mm, self.a.clone(), self._weights.clone())
@@ -145,13 +153,19 @@ _SIXTEEN_BIT, _EIGHT_BIT = Target(0.95, 0.8), Target(1.15, 0.9)
 
 WORKLOADS = {
     **{
-        name + suffix: Workload(f"{name} with bias and {activation}", partial(_Floats, name, activation), _SIXTEEN_BIT)
+        name + suffix: Workload(
+            f"{name} with bias and {activation}", partial(_Floats, name, activation), _SIXTEEN_BIT
+        )
         for suffix, activation in (("", "relu"), ("-gelu", "gelu_tanh"))
         for name in ("float16", "bfloat16")
     },
     "int8": Workload("int8 × int8 with bias, requantised", partial(_Bytes, False), _EIGHT_BIT),
-    "uint8": Workload("uint8 with a zero point × int8, with bias, requantised", partial(_Bytes, True), _EIGHT_BIT),
-    "int4": Workload("4-bit weights in blocks of 32", partial(_NarrowWeights, 4), Target(2.0, 2.0), _FEW_ROWS),
+    "uint8": Workload(
+        "uint8 with a zero point × int8, with bias, requantised", partial(_Bytes, True), _EIGHT_BIT
+    ),
+    "int4": Workload(
+        "4-bit weights in blocks of 32", partial(_NarrowWeights, 4), Target(2.0, 2.0), _FEW_ROWS
+    ),
     "int8-weights": Workload("int8 weights", partial(_NarrowWeights, 8), shapes=_FEW_ROWS),
     "float32": Workload("float32 with bias and relu", partial(_Floats, "float32", "relu")),
     "tf32": Workload("TF32 with bias and relu", partial(_Floats, "tf32", "relu")),

@@ -56,7 +56,9 @@ def choose_card(ordinal: int | None, arrays: Sequence[Array]) -> Card:
     if places:
         holder = int(places[0].partition(":")[2])
         if ordinal not in (None, holder):
-            raise ValueError(f"device is 'cuda:{ordinal}' but the operands are on {places[0]}; move them there")
+            raise ValueError(
+                f"device is 'cuda:{ordinal}' but the operands are on {places[0]}; move them there"
+            )
         ordinal = holder
     try:
         cards = _cards()
@@ -74,8 +76,8 @@ def choose_card(ordinal: int | None, arrays: Sequence[Array]) -> Card:
     card = cards[ordinal]
     if card.capability < AMPERE:
         raise UnsupportedError(
-            f"{card.device} ({card.name}) has compute capability {card.capability / 10}, and the CUDA kernels "
-            "need 8.0 (Ampere) or newer; pass host arrays with device='opencl' or device='cpu'"
+            f"{card.device} ({card.name}) has compute capability {card.capability / 10}, and the "
+            "CUDA kernels need 8.0 (Ampere) or newer; pass host arrays with device='opencl' or device='cpu'"
         )
     if missing := _missing_packages():
         raise UnsupportedError(f"device 'cuda' needs {' and '.join(missing)}; pip install 'gemmsmith[cuda]'")

@@ -107,7 +107,12 @@ def translate(variant: Variant) -> tuple[Binary, dict[str, Any]]:
     target = GPUTarget("cuda", variant.capability, 32)
     backend = make_backend(target)
     options = backend.parse_options(
-        {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False, "sanitize_overflow": False}
+        {
+            "num_warps": variant.warps,
+            "num_stages": variant.stages,
+            "enable_fp_fusion": False,
+            "sanitize_overflow": False,
+        }
     )
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
@@ -122,7 +127,7 @@ def translate(variant: Variant) -> tuple[Binary, dict[str, Any]]:
             module = stage(module, metadata)
             if name == "ptx" and variant.signs:
                 module = _with_signs(module, *variant.signs)
-            outputs[name] = str(module) if name == 'ttgir' else module
+            outputs[name] = str(module) if name == "ttgir" else module
     binary = Binary(
         metadata["name"],
         threads=32 * metadata["num_warps"],
@@ -138,7 +143,9 @@ def _source(variant: Variant) -> Any:
     from triton.compiler import ASTSource
 
     function = find_function(variant.kernel)
-    types = map_leaves(lambda leaf: leaf.type if isinstance(leaf, Parameter) else "constexpr", variant.arguments)
+    types = map_leaves(
+        lambda leaf: leaf.type if isinstance(leaf, Parameter) else "constexpr", variant.arguments
+    )
     constants, hints = {}, {}
     for path, leaf in leaves(variant.arguments):
         if not isinstance(leaf, Parameter):
@@ -149,7 +156,7 @@ def _source(variant: Variant) -> Any:
 
 
 def _with_signs(ptx: str, left: DType, right: DType) -> str:
-    """Tensor cores take bytes of either sign and can wrap, but Triton asks only for signed, saturating sums."""
+    """Tensor cores take bytes of either sign and can wrap, but Triton asks for signed, saturating sums."""
     edited, count = _INTEGER_PRODUCT.subn(rf"\1.s32.{left.kind[0]}8.{right.kind[0]}8", ptx)
     if not count:
         raise UnsupportedError(

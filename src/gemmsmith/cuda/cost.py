@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ..core.problem import Problem
+from ..core.rules import Mode
 from .cards import Card
 from .regions import ceil_div
 from .schedule import cut, passes
-from .table import CudaKernel
+from .table import CudaKernel, Method
 
 _PARTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128)
 _MOST_SPLIT_TILES = 8  # for each processor; past this there is no idle one left for a cut to fill
 
 # Fitted to an H200, along with each kernel's `Speed`.
-_START_SECONDS = 1.6e-6
-_PASS_SECONDS = 1.5e-6
+_START_SECONDS = 1.36e-6
+_PASS_SECONDS = 1.6e-6
 _BANDWIDTH_SHARE = 0.9
-_CACHE_BYTES_A_CYCLE = 32.0  # for each processor, with all of them reading L2
-_PARTS_BYTES_A_CYCLE = 16.0
-_SCALAR_STORE_CYCLES = 0.3  # for each element of a result whose rows are not whole vectors
-_BLEND = 4.0  # two limits that are close add up to a little more than either
+_CACHE_BYTES_A_CYCLE = 68.1  # for each processor, with all of them reading L2
+_PARTS_BYTES_A_CYCLE = 10.2
+_SCALAR_STORE_CYCLES = 0.254  # for each element of a result whose rows are not whole vectors
+_MISSING_LINE_CYCLES = 1.34  # the copy engine is slow to fill in the rows of a tile that lie past the edge
+_BYTE_EFFORT = 1.62  # decoding 8-bit weights, beside 4-bit ones
 # Tensor cores beside Hopper's, by NVIDIA's figures; consumer cards have the default.
 _TENSOR_RATES = {80: 0.5, 90: 1.0, 100: 1.0}
 _OTHER_TENSOR_RATE = 0.25
@@ -41,7 +44,9 @@ def options(problem: Problem, kernel: CudaKernel, card: Card) -> list[Option]:
         return [Option(0.0, 1)]
     before = passes(problem, kernel, card)
     moved = before.pass_bytes + before.scratch_bytes
-    fixed = _START_SECONDS + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
+    fixed = (
+        _START_SECONDS + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
+    )
     most = max(_MOST_SPLIT_TILES * card.processors // _tiles(problem, kernel), 1)
     cuts = {cut(problem, kernel, parts) for parts in _PARTS if parts <= most}
     return sorted(Option(fixed + product_seconds(problem, kernel, card, *each), each[0]) for each in cuts)
@@ -52,28 +57,48 @@ def _tiles(problem: Problem, kernel: CudaKernel) -> int:
     return problem.batches * ceil_div(problem.m, tiling.rows) * ceil_div(problem.n, tiling.columns)
 
 
+def _missing_lines(problem: Problem, kernel: CudaKernel, tiles_each: int) -> float:
+    """Cache lines past the operands' edges in one step of the unluckiest processor's tiles."""
+    tiling = kernel.tiling
+    sides = (problem.m, tiling.rows), (problem.n, tiling.columns)
+    rows = sum(-size % tile * (tiles_each if size < tile else 1) for size, tile in sides)
+    return rows * tiling.depth * kernel.operand_bytes / 128
+
+
 def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int, steps: int) -> float:
     """The slowest of the busiest processor, the L2 cache and memory; then the sum of the parts."""
     m, n, k, tiling, speed = problem.m, problem.n, problem.k, kernel.tiling, kernel.speed
     tiles = parts * _tiles(problem, kernel)
     rounds, rest = divmod(ceil_div(tiles, card.processors), speed.programs)
     rate = 1.0 if kernel.family in ("f32", "f32w") else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
+    effort = _BYTE_EFFORT if kernel.method is Method.DECODING and problem.b.dtype.bits == 8 else 1.0
     finishing = speed.tile
     if parts == 1 and n * problem.out.dtype.itemsize % 16:
         finishing += int(_SCALAR_STORE_CYCLES * tiling.rows * tiling.columns)
 
     def cycles(together: int) -> float:
-        return steps * max(speed.alone, together * speed.shared / rate) + finishing
+        return steps * effort * max(speed.alone, together * speed.shared / rate) + finishing
 
-    busy = (rounds * cycles(speed.programs) + (cycles(rest) if rest else 0)) / card.clock
+    # Nothing overlaps the first start and the last finish, so those are added afterwards.
+    busy = (rounds * cycles(speed.programs) + (cycles(rest) if rest else 0) - finishing) / card.clock
+    if kernel.method is Method.PERSISTENT:
+        busy += (
+            steps
+            * _missing_lines(problem, kernel, ceil_div(tiles, card.processors))
+            * _MISSING_LINE_CYCLES
+            / card.clock
+        )
     a_bytes = m * k * kernel.operand_bytes
     b_bytes = n * k * (problem.b.dtype.bits / 8 + (4 / problem.block if problem.block else 0))
+    if problem.mode is Mode.WEIGHTS and kernel.method is not Method.DECODING:
+        b_bytes = n * k * kernel.operand_bytes
     reread = a_bytes * ceil_div(n, tiling.columns) + b_bytes * ceil_div(m, tiling.rows)
     all_cycles = card.processors * card.clock
     cache = problem.batches * reread / (_CACHE_BYTES_A_CYCLE * all_cycles)
     streamed = problem.batches * (a_bytes + b_bytes + m * n * problem.out.dtype.itemsize)
     memory = streamed / (_BANDWIDTH_SHARE * card.bandwidth)
-    seconds: float = (busy**_BLEND + cache**_BLEND + memory**_BLEND) ** (1 / _BLEND)
+    # Limits that are close to each other never overlap perfectly.
+    seconds = math.hypot(busy, cache, memory) + finishing / card.clock
     if parts > 1:
         partial_bytes = problem.batches * parts * m * n * problem.sums.itemsize
         seconds += _PASS_SECONDS + partial_bytes / (_PARTS_BYTES_A_CYCLE * all_cycles)

@@ -16,7 +16,7 @@ from .memory import Memory
 from .packing import pack
 from .plan import CudaPlan
 from .table import CudaKernel, kernels_for
-from .weights import Storage
+from .weights import PackedWeights
 from .winners import problem_key, tuning_file
 
 
@@ -43,7 +43,7 @@ class CudaBackend:
     def revision(self) -> Hashable:
         return self.tuning.revision
 
-    def pack(self, b: Operand, purpose: Purpose) -> Storage:
+    def pack(self, b: Operand, purpose: Purpose) -> PackedWeights:
         return pack(self.memory, b, purpose.fast_math)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CudaPlan:
@@ -51,7 +51,7 @@ class CudaBackend:
         return CudaPlan(self.memory, problem, kernel, self._option(problem, kernel).parts)
 
     def _option(self, problem: Problem, kernel: Kernel) -> Option:
-        """What the tuner measured, if it has seen this kind of problem, and otherwise the model's estimate."""
+        """What the tuner measured, if it has seen this kind of problem, or else the model's estimate."""
         assert isinstance(kernel, CudaKernel)
         measured = self.tuning.entries().get(problem_key(problem), {})
         if kernel.name in measured:

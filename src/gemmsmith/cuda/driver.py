@@ -1,4 +1,4 @@
-"""NVIDIA's driver library, called directly: Triton's own launcher needs a C compiler and costs more a call."""
+"""NVIDIA's driver library, called directly: Triton's own launcher needs a C compiler and is slower."""
 
 from __future__ import annotations
 

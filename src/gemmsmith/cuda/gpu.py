@@ -97,7 +97,9 @@ class Gpu:
     def is_capturing(self, stream: int) -> bool:
         """Whether work on `stream` is being recorded into a graph. The default stream's never is."""
         status = c_int()
-        return bool(stream and not driver.library().cuStreamIsCapturing(c_void_p(stream), byref(status)) and status)
+        return bool(
+            stream and not driver.library().cuStreamIsCapturing(c_void_p(stream), byref(status)) and status
+        )
 
     @contextlib.contextmanager
     def _as_current(self) -> Iterator[None]:
@@ -109,7 +111,9 @@ class Gpu:
 
     def _prepare(self, launch: Launch) -> tuple[c_void_p, _Configuration, Any, Parameters]:
         if launch.programs > _MOST_PROGRAMS:
-            raise UnsupportedError(f"this product has {launch.programs:,} tiles, more than one launch holds; split it")
+            raise UnsupportedError(
+                f"this product has {launch.programs:,} tiles, more than one launch holds; split it"
+            )
         variant = variant_of(launch, self.card.capability)
         if variant not in self._functions:
             self._functions[variant] = self._load_function(build_to_fit(variant, self.card))

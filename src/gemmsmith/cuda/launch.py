@@ -50,8 +50,8 @@ class Real:
 class Matrix(NamedTuple):
     """A batch of matrices, reached through `descriptor` or else through `pointer`.
 
-    `batch` and `rows` list (size, stride) from the innermost axis, and the last size is unused. They are empty,
-    and `step` is None, where nothing changes along that direction. Strides count elements.
+    `batch` and `rows` list (size, stride) from the innermost axis, and the last size is unused. They are
+    empty, and `step` is None, where nothing changes that way. Strides count elements.
     """
 
     pointer: Pointer | None = None
@@ -115,9 +115,6 @@ class Tiling(NamedTuple):
     resident: int = 0  # programs that stay on each processor and loop over tiles; 0 starts one per tile
     precision: str = "ieee"  # of float32 products
     per_group: bool = False  # block scales multiply the sums of each step, not its weights
-    band: int = 8
-    slice_bytes: int = 32768
-    ahead: int = 0
 
 
 class Launch(NamedTuple):

@@ -37,7 +37,11 @@ class Memory:
 
     def copy(self, array: Array, like: Array | None) -> Array:
         if not array.on_host:
-            return Array(self.library(array.kind).dense_copy(array.handle), _dense(array.spec, self._device), array.kind)
+            return Array(
+                self.library(array.kind).dense_copy(array.handle),
+                _dense(array.spec, self._device),
+                array.kind,
+            )
         values = array.handle
         dense = values.astype(values.dtype.newbyteorder("="), "C", copy=False)
         copy = self.empty(array.spec, like)
@@ -51,7 +55,9 @@ class Memory:
 
     def keep_uploads(self, arrays: Iterable[Array]) -> None:
         """A graph holds bare addresses for as long as it likes, and its owner cannot reach our copies."""
-        self._captured.update((id(array.handle), array.handle) for array in arrays if id(array.handle) in self._uploads)
+        self._captured.update(
+            (id(array.handle), array.handle) for array in arrays if id(array.handle) in self._uploads
+        )
 
     def overlaps(self, first: Array, second: Array) -> bool:
         (first_start, first_end), (second_start, second_end) = _reach(first.spec), _reach(second.spec)
@@ -66,5 +72,7 @@ def _dense(spec: Spec, device: str) -> Spec:
 @functools.lru_cache(_SPECS_KEPT)
 def _reach(spec: Spec) -> tuple[int, int]:
     """From an array's address to its lowest byte, and to just past its highest."""
+    if 0 in spec.shape:
+        return 0, 0
     spans = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + spec.dtype.itemsize

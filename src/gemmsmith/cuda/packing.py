@@ -11,13 +11,15 @@ from .memory import Memory
 from .plan import require_aligned
 from .regions import VECTOR_BYTES
 from .steps import Steps, lift_of
-from .weights import K_CONTIGUOUS, N_CONTIGUOUS, Layout, Storage
+from .weights import K_CONTIGUOUS, N_CONTIGUOUS, Layout, PackedWeights
 
 
-def pack(memory: Memory, b: Operand, fast_math: bool) -> Storage:
+def pack(memory: Memory, b: Operand, fast_math: bool) -> PackedWeights:
     dtype = b.spec.dtype
     if dtype not in FLOATS | BYTES | NIBBLES:
-        raise UnsupportedError(f"b is {dtype}, which no CUDA kernel takes; pass b as float32, or use device='cpu'")
+        raise UnsupportedError(
+            f"b is {dtype}, which no CUDA kernel takes; pass b as float32, or use device='cpu'"
+        )
     plain = _resident(memory, b.array)
     address = address_of(plain)
     require_aligned("b", address, dtype)
@@ -40,7 +42,7 @@ def pack(memory: Memory, b: Operand, fast_math: bool) -> Storage:
     stream = memory.library(plain.kind).stream()
     memory.gpu.load(steps.launches)({**addresses, source.buffer: address}, stream)
     memory.gpu.wait(stream)  # the weights may next be used on any stream
-    return Storage(layout, b.spec.shape, buffers, addresses)
+    return PackedWeights(layout, b.spec.shape, buffers, addresses)
 
 
 def _resident(memory: Memory, b: Array) -> Array:

@@ -71,7 +71,10 @@ class Parameters:
                 case Real(real):
                     self._values.append(c_float(real))
         self._values += [c_uint64() for _ in range(binary.parameters - len(self._values))]
-        places = [value.place if isinstance(value, _TensorMap) else ctypes.addressof(value) for value in self._values]
+        places = [
+            value.place if isinstance(value, _TensorMap) else ctypes.addressof(value)
+            for value in self._values
+        ]
         self._table = (c_void_p * binary.parameters)(*places)
 
     def bind(self, addresses: Mapping[str, int]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 
 from ..core.arrays import Array
+from ..core.backend import Storage
 from ..core.dtypes import UINT8, DType
 from ..core.problem import Problem
 from ..core.quantized import Operand
@@ -15,7 +16,7 @@ from .regions import VECTOR_BYTES
 from .schedule import schedule
 from .steps import SCRATCH
 from .table import CudaKernel
-from .weights import Layout, Storage
+from .weights import Layout, PackedWeights
 
 
 class CudaPlan:
@@ -30,9 +31,10 @@ class CudaPlan:
         library = memory.library(a.kind)
         stream = library.stream()
         addresses = {"a": address_of(a), "out": address_of(out)}
-        if isinstance(b, Storage):
+        if isinstance(b, PackedWeights):
             addresses.update(b.addresses)
         else:
+            assert isinstance(b, Operand)
             addresses["b"] = address_of(b.array)
             if self._problem.block:
                 terms = {**terms, **self._block_parameters(b, a)}
@@ -43,8 +45,8 @@ class CudaPlan:
             self._check_elements(addresses)
         run, scratch_bytes = self._programs.get(misaligned) or self._build(misaligned)
         if scratch_bytes:
-            # The library reuses it only for later work on this stream, so it can be dropped once that is queued.
-            scratch = a._replace(handle=library.empty((scratch_bytes,), UINT8))
+            # The library reuses it only for later work on this stream, so it need not outlive the call.
+            scratch = Array(library.empty((scratch_bytes,), UINT8), a.spec, a.kind)
             addresses[SCRATCH] = address_of(scratch)
         if terms and memory.gpu.is_capturing(stream):
             memory.keep_uploads(terms.values())

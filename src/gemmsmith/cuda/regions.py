@@ -98,7 +98,11 @@ class Region(NamedTuple):
 
         def stride(distance: int) -> Integer | int:
             # Only a stride that is compiled in as 1 lets neighbours share one load.
-            return 1 if distance == size else Integer(distance // size, True, extent(distance // size, lanes).multiple)
+            return (
+                1
+                if distance == size
+                else Integer(distance // size, True, extent(distance // size, lanes).multiple)
+            )
 
         def axes(walk: Walk) -> tuple[Any, ...]:
             if not walk.varies:
@@ -120,18 +124,18 @@ class Region(NamedTuple):
         )
 
     def boxed(self, rows: int, columns: int) -> Matrix:
-        """The argument for access by the copy engine, where this region or its transpose fits a descriptor."""
+        """The argument for the copy engine, where this region or its transpose fits a descriptor."""
         transposed = not self.fits_a_descriptor
         stored = self.transposed() if transposed else self
         size, batched = self.dtype.itemsize, self.access.batch.varies
         pitch = stored.access.rows.stride or round_up(stored.width * size, VECTOR_BYTES)
-        axes = slice(0 if batched else 1, None)
+        first = 0 if batched else 1
         descriptor = Descriptor(
             self.buffer,
             self.offset,
             self.dtype,
-            shape=(self.batches, stored.height, stored.width)[axes],
-            strides=(self.access.batch.stride // size, pitch // size, 1)[axes],
-            box=((1, columns, rows) if transposed else (1, rows, columns))[axes],
+            shape=(self.batches, stored.height, stored.width)[first:],
+            strides=(self.access.batch.stride // size, pitch // size, 1)[first:],
+            box=((1, columns, rows) if transposed else (1, rows, columns))[first:],
         )
         return Matrix(descriptor=descriptor, batched=batched, transposed=transposed)

@@ -13,15 +13,16 @@ from .launch import Formula, Integer, Matrix, Real, Target, Weights
 from .regions import Region, ceil_div, extent
 from .steps import SCRATCH, Steps, grid, lift_of, sums_region
 from .table import CudaKernel, Method
-from .weights import Layout, columns_as_rows
+from .weights import K_CONTIGUOUS, N_CONTIGUOUS, Layout, columns_as_rows
 
 LONGEST_EXACT_PART = 1 << 15  # this many products of any two bytes fit int32
+_SLICE_BYTES = 1 << 15  # of shared memory, for a result on its way out
 _FINISHING_TILE = (4, 128)
 _READS_WORTH_A_COPY = 4
 _ELEMENTS_WORTH_A_COPY = 1 << 16
 
 
-def fewest_parts(problem: Problem) -> int:
+def _fewest_parts(problem: Problem) -> int:
     wide = problem.mode is Mode.EXACT and problem.epilogue.total is INT64
     return max(ceil_div(problem.k, LONGEST_EXACT_PART), 1) if wide else 1
 
@@ -29,11 +30,11 @@ def fewest_parts(problem: Problem) -> int:
 def cut(problem: Problem, kernel: CudaKernel, parts: int) -> tuple[int, int]:
     """At most `parts` parts of K, unless exact sums need more, and the number of steps in each."""
     total = max(ceil_div(problem.k, kernel.tiling.depth), 1)
-    steps = ceil_div(total, max(parts, fewest_parts(problem)))
+    steps = ceil_div(total, max(parts, _fewest_parts(problem)))
     return ceil_div(total, steps), steps
 
 
-def operand_type(problem: Problem, kernel: CudaKernel) -> DType:
+def _operand_type(problem: Problem, kernel: CudaKernel) -> DType:
     """What the tensor cores are given."""
     if problem.mode is Mode.EXACT:
         return INT8
@@ -43,7 +44,9 @@ def operand_type(problem: Problem, kernel: CudaKernel) -> DType:
     return floats.pop() if len(floats) == 1 and kernel.operand_bytes == 2 else FLOAT32
 
 
-def schedule(problem: Problem, kernel: CudaKernel, card: Card, parts: int, misaligned: Set[str] = frozenset()) -> Steps:
+def schedule(
+    problem: Problem, kernel: CudaKernel, card: Card, parts: int, misaligned: Set[str] = frozenset()
+) -> Steps:
     """`misaligned` names the buffers whose addresses are not multiples of 16."""
     return _Scheduler(problem, kernel, card, misaligned).run(parts)
 
@@ -59,8 +62,9 @@ class _Scheduler:
     def __init__(self, problem: Problem, kernel: CudaKernel, card: Card, misaligned: Set[str]) -> None:
         self.problem, self.kernel, self.card, self.misaligned = problem, kernel, card, misaligned
         self.steps = Steps(card)
-        self.operand = operand_type(problem, kernel)
-        self.layout = Layout(problem.b.dtype, problem.batches, problem.n, problem.k, problem.block, str(problem.layout))
+        self.operand = _operand_type(problem, kernel)
+        order = N_CONTIGUOUS if problem.layout == N_CONTIGUOUS else K_CONTIGUOUS
+        self.layout = Layout(problem.b.dtype, problem.batches, problem.n, problem.k, problem.block, order)
         self.terms = {name: self.region(name, term, problem.n) for name, term in problem.terms.items()}
         self.out = self.region("out", problem.out, problem.n)
         if problem.epilogue.accumulate:
@@ -78,7 +82,7 @@ class _Scheduler:
             self.add_sums(a)
         if self.kernel.method is Method.DECODING:
             return "decoding.multiply_decoded", (self.readable(a), a_scales, self.weights()), (INT8, a.dtype)
-        b = self.layout.rows() if problem.packed else self.plain_b()
+        b = self.expanded_b() if problem.mode is Mode.WEIGHTS else self.stored_b()
         return "tiles.multiply_tiles", (self.readable(a), self.readable(b, is_b=True)), (a.dtype, b.dtype)
 
     def run(self, parts: int) -> Steps:
@@ -131,10 +135,19 @@ class _Scheduler:
         b = columns_as_rows("b", problem.b.dtype, problem.b.access, problem.batches, problem.n, problem.k)
         return b._replace(aligned="b" not in self.misaligned)
 
+    def stored_b(self) -> Region:
+        return self.layout.rows() if self.problem.packed else self.plain_b()
+
+    def expanded_b(self) -> Region:
+        order = N_CONTIGUOUS if self.operand is FLOAT32 else K_CONTIGUOUS
+        copy = self.steps.reserve(self.layout._replace(dtype=self.operand, order=order).rows())
+        self.steps.expand(self.weights(), copy)
+        return copy
+
     def weights(self) -> Weights:
         problem, layout = self.problem, self.layout
         lift = lift_of(problem.b.dtype)
-        per_word = 8
+        per_word = INT32.bits // problem.b.dtype.bits
         if lift is None:
             levels, per_word = self.bytes_of_b()
         elif problem.packed:
@@ -159,13 +172,16 @@ class _Scheduler:
 
     def bytes_of_b(self) -> tuple[Region, int]:
         """8-bit weights, as words where they are to become 16-bit floats, and how many each element holds."""
-        region = self.layout.rows() if self.problem.packed else self.plain_b()
-        if self.operand.bits != 16:
+        region = self.stored_b()
+        if self.operand.bits != 16 or self.kernel.method is not Method.DECODING:
             return region, 1
         if not region.has_whole_vectors:
             region = self.steps.copy(region, self.steps.pitched(region.dtype, region))
-        access = region.access._replace(step=INT32.itemsize)
-        return region._replace(dtype=INT32, access=access, width=region.width // INT32.itemsize), INT32.itemsize
+        size = INT32.itemsize
+        words = region._replace(
+            dtype=INT32, access=region.access._replace(step=size), width=region.width // size
+        )
+        return words, size
 
     def readable(self, region: Region, is_b: bool = False) -> Matrix:
         """An operand for the product, copied first if the kernel cannot read it, or not quickly."""
@@ -191,7 +207,8 @@ class _Scheduler:
     def writable(self, region: Region) -> tuple[Matrix, int]:
         """The argument for a product's result, and the number of slices in which each tile is written."""
         tiling = self.kernel.tiling
-        slices = max(tiling.rows * tiling.columns * region.dtype.itemsize // tiling.slice_bytes, 1)
+        room = _SLICE_BYTES // (2 if tiling.resident > 1 else 1)
+        slices = max(tiling.rows * tiling.columns * region.dtype.itemsize // room, 1)
         if self.kernel.method is Method.PERSISTENT and region.fits_a_descriptor and region.has_whole_vectors:
             return region.boxed(tiling.rows, tiling.columns // slices), slices
         return region.matrix(), slices
@@ -216,4 +233,6 @@ class _Scheduler:
         }
         scalars["depth"] = extent(problem.k)
         formula = Formula(problem.epilogue, tuple(self.terms), tuple(scalars))
-        return Target(out, formula, tuple(term.matrix() for term in self.terms.values()), tuple(scalars.values()))
+        return Target(
+            out, formula, tuple(term.matrix() for term in self.terms.values()), tuple(scalars.values())
+        )

@@ -8,12 +8,13 @@ from ..core.dtypes import FLOAT32, INT32, INT64, NIBBLES, UINT4, UINT8, DType
 from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
 from .cards import HOPPER, Card
-from .launch import Integer, Launch, Work
+from .launch import Integer, Launch, Tiling, Weights, Work
 from .regions import Region, ceil_div, extent, round_up
 
 SCRATCH = "scratch"
 _SCRATCH_ALIGNMENT = 256
 _ALONG_ROWS, _ACROSS_ROWS, _WHOLE_ROWS = (8, 256), (64, 64), (2, 1024)  # tiles
+_EXPANDING = Tiling(1, 32, 128)
 
 
 def grid(region: Region, rows: int, columns: int | None) -> Work:
@@ -71,6 +72,14 @@ class Steps:
         work = grid(words._replace(width=words.width * BLOCK_UNIT), *_ACROSS_ROWS)
         self._pass("pack_nibbles", source, (lift, words.matrix()), work, _ACROSS_ROWS)
 
+    def expand(self, weights: Weights, copy: Region) -> None:
+        work = grid(copy, _EXPANDING.columns, _EXPANDING.depth)
+        self.add(
+            "decoding.expand_weights",
+            (weights, copy.matrix(), work, _EXPANDING, copy.dtype),
+            work.tiles.value,
+        )
+
     def quantize(self, source: Region, dtype: DType, per: str) -> tuple[Region, Region]:
         """The int8 levels of a float operand, held as `dtype`, and their scales for each "row" or "block"."""
         levels = self.pitched(dtype, source)
@@ -89,7 +98,9 @@ class Steps:
         self._pass(kernel, source, (levels.matrix(), scales.matrix()), work, tile)
         return levels, scales
 
-    def _pass(self, kernel: str, source: Region, rest: tuple[Any, ...], work: Work, tile: tuple[int, int]) -> None:
+    def _pass(
+        self, kernel: str, source: Region, rest: tuple[Any, ...], work: Work, tile: tuple[int, int]
+    ) -> None:
         self.pass_bytes += source.batches * source.height * source.width * source.dtype.itemsize
         self.add(f"passes.{kernel}", (source.matrix(), *rest, work, *tile), work.tiles.value)
 

@@ -42,7 +42,7 @@ def _types(mode: Mode, a: frozenset[DType], b: frozenset[DType], fast_math: bool
     return Types(mode, a, b, frozenset({INT32 if mode is Mode.EXACT else FLOAT32}), fast_math)
 
 
-_F16, _BF16, _F32 = (frozenset({dtype}) for dtype in (FLOAT16, BFLOAT16, FLOAT32))
+_F16, _BF16 = frozenset({FLOAT16}), frozenset({BFLOAT16})
 _HALVES, _QUANTISED = _F16 | _BF16, BYTES | NIBBLES
 _COMMON = FORMULA | {Capability.PLAIN_B, Capability.PACKED_B}
 _EXACT = _COMMON | {Capability.ZERO_POINTS, Capability.WIDE_SUMS, Capability.QUANTIZE_ROWS}
@@ -50,6 +50,7 @@ _WEIGHTS = _COMMON | {Capability.ZERO_POINTS, Capability.BLOCK_SCALES}
 _BLOCKS = _WEIGHTS | {Capability.QUANTIZE_ROWS, Capability.QUANTIZE_BLOCKS}
 
 # For each family: the bytes of an operand as it is multiplied, its capabilities and its types.
+# f16 stands for bfloat16 too, s8 for either sign, w for quantised weights, and b for sums in blocks.
 _FAMILIES: dict[str, tuple[int, frozenset[Capability], tuple[Types, ...]]] = {
     "f16": (2, _COMMON, (_types(Mode.FLOAT, _F16, _F16), _types(Mode.FLOAT, _BF16, _BF16))),
     "tf32": (4, _COMMON, (_types(Mode.FLOAT, FLOATS, FLOATS, fast_math=True),)),
@@ -73,15 +74,18 @@ def _whole_elements(problem: Problem) -> bool:
 
 _ALWAYS = (
     Requirement("strides that are whole elements", _whole_elements),
-    Requirement("a result of float32 or less, or of integers", lambda problem: problem.out.dtype is not FLOAT64),
+    Requirement(
+        "a result of float32 or less, or of integers", lambda problem: problem.out.dtype is not FLOAT64
+    ),
 )
 _FOR_DESCRIPTORS = (
     Requirement("K > 0, and sizes below 2³⁰", lambda p: p.k > 0 and max(p.batches, p.m, p.n, p.k) < 1 << 30),
 )
 
 
-def row(method: Method, family: str, tiling: Tiling, speed: Speed = Speed(600, 500, 2000, 2), suffix: str = "") -> CudaKernel:
+def _row(method: Method, family: str, tiling: Tiling, speed: Speed, suffix: str = "") -> CudaKernel:
     operand_bytes, capabilities, types = _FAMILIES[family]
+    tiling = tiling._replace(precision="tf32" if family == "tf32" else "ieee", per_group=family == "s8b")
     tile = tiling.rows, tiling.columns, tiling.depth
     return CudaKernel(
         name=f"cuda_{method.value}_{family}_{'x'.join(map(str, tile))}{suffix}",
@@ -98,37 +102,55 @@ def row(method: Method, family: str, tiling: Tiling, speed: Speed = Speed(600, 5
 
 
 _PERSISTENT, _MASKED, _DECODING = Method
-# Tilings are rows, columns, depth, warps, stages and resident programs.
+# A tiling starts with rows, columns, depth, warps and stages. Two programs on a processor let one finish a
+# tile while the other multiplies, which 8-bit products need most, since Triton waits for each of their steps.
+# Where a family of quantised weights is not decoded in registers, a pass decodes them into scratch.
 TABLE = (
-    row(_PERSISTENT, "f16", Tiling(128, 256, 64, 8, 4, 1)),
-    row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 3, 2, slice_bytes=16384)),
-    row(_PERSISTENT, "f16", Tiling(128, 64, 64, 4, 4)),
-    row(_PERSISTENT, "f16", Tiling(64, 128, 128, 4, 4)),
-    row(_PERSISTENT, "f16", Tiling(64, 64, 64, 4, 4, 3)),
-    row(_PERSISTENT, "f16", Tiling(32, 32, 256, 4, 4)),
-    row(_MASKED, "f16", Tiling(128, 128, 64, 8, 3)),
-    row(_MASKED, "f16", Tiling(64, 64, 64, 4, 4)),
-    row(_MASKED, "f16", Tiling(16, 64, 128, 4, 4)),
-    row(_PERSISTENT, "s8", Tiling(128, 256, 128, 8, 4, 1)),
-    row(_PERSISTENT, "s8", Tiling(128, 128, 128, 4, 3, 2, slice_bytes=16384)),
-    row(_PERSISTENT, "s8", Tiling(128, 64, 128, 4, 4)),
-    row(_PERSISTENT, "s8", Tiling(64, 128, 256, 4, 4)),
-    row(_PERSISTENT, "s8", Tiling(64, 64, 128, 4, 4, 3)),
-    row(_PERSISTENT, "s8", Tiling(32, 32, 512, 4, 4)),
-    row(_MASKED, "s8", Tiling(128, 128, 128, 8, 3)),
-    row(_MASKED, "s8", Tiling(64, 64, 128, 4, 4)),
-    row(_MASKED, "s8", Tiling(16, 64, 256, 4, 4)),
-    row(_PERSISTENT, "tf32", Tiling(128, 256, 32, 8, 4, 1, "tf32")),
-    row(_MASKED, "tf32", Tiling(64, 64, 32, 4, 4, precision="tf32")),
-    row(_MASKED, "f32", Tiling(64, 64, 32, 4, 3)),
-    row(_MASKED, "f32", Tiling(16, 64, 32, 4, 4)),
-    row(_DECODING, "s8w4", Tiling(16, 64, 128, 4, 4)),
-    row(_DECODING, "f16w", Tiling(16, 64, 128, 4, 4, ahead=16)),
-    row(_DECODING, "f16w", Tiling(128, 128, 64, 8, 4)),
-    row(_DECODING, "f32w", Tiling(4, 64, 64, 4, 3)),
-    row(_DECODING, "s8b", Tiling(16, 64, 32, 4, 6, per_group=True)),
+    _row(_PERSISTENT, "f16", Tiling(128, 256, 64, 8, 4, resident=1), Speed(1180, 1180, 4270, 1)),
+    _row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 3, resident=2), Speed(850, 540, 2380, 2)),
+    _row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 6), Speed(550, 550, 4490, 1), "_deep"),
+    _row(_PERSISTENT, "f16", Tiling(128, 64, 64, 4, 4), Speed(510, 370, 3380, 2)),
+    _row(_PERSISTENT, "f16", Tiling(64, 128, 64, 4, 4), Speed(520, 360, 990, 2)),
+    _row(_PERSISTENT, "f16", Tiling(64, 128, 128, 4, 4), Speed(550, 550, 3160, 1)),
+    _row(_PERSISTENT, "f16", Tiling(64, 64, 64, 4, 4, resident=3), Speed(490, 170, 1730, 3)),
+    _row(_PERSISTENT, "f16", Tiling(64, 64, 128, 4, 6), Speed(440, 440, 4310, 1)),
+    _row(_PERSISTENT, "f16", Tiling(32, 32, 256, 4, 4), Speed(790, 700, 1560, 2)),
+    _row(_MASKED, "f16", Tiling(128, 128, 64, 4, 3), Speed(1080, 780, 4430, 2)),
+    _row(_MASKED, "f16", Tiling(64, 64, 64, 4, 4), Speed(540, 340, 870, 3)),
+    _row(_MASKED, "f16", Tiling(16, 64, 128, 4, 4), Speed(730, 360, 1720, 3)),
+    _row(_MASKED, "f16", Tiling(16, 32, 256, 4, 4), Speed(650, 570, 2420, 3)),
+    _row(_PERSISTENT, "s8", Tiling(128, 128, 128, 4, 3, resident=2), Speed(950, 540, 3870, 2)),
+    _row(_PERSISTENT, "s8", Tiling(128, 64, 128, 4, 4), Speed(550, 340, 3060, 2)),
+    _row(_PERSISTENT, "s8", Tiling(64, 128, 256, 4, 4), Speed(770, 770, 2760, 1)),
+    _row(_PERSISTENT, "s8", Tiling(64, 64, 256, 4, 6), Speed(470, 470, 2550, 1)),
+    _row(_PERSISTENT, "s8", Tiling(64, 64, 128, 4, 4, resident=3), Speed(550, 200, 1940, 3)),
+    _row(_PERSISTENT, "s8", Tiling(32, 32, 512, 4, 4), Speed(940, 840, 1310, 2)),
+    _row(_MASKED, "s8", Tiling(128, 128, 128, 4, 3), Speed(1080, 640, 4790, 2)),
+    _row(_MASKED, "s8", Tiling(64, 64, 128, 4, 4), Speed(550, 360, 1800, 3)),
+    _row(_MASKED, "s8", Tiling(16, 64, 256, 4, 4), Speed(720, 430, 950, 3)),
+    _row(_MASKED, "s8", Tiling(16, 32, 512, 4, 4), Speed(810, 700, 1700, 3)),
+    _row(_PERSISTENT, "tf32", Tiling(128, 256, 32, 8, 4, resident=1), Speed(1180, 1180, 5980, 1)),
+    _row(_MASKED, "tf32", Tiling(128, 128, 32, 8, 3), Speed(1040, 840, 3480, 2)),
+    _row(_MASKED, "tf32", Tiling(64, 64, 32, 4, 4), Speed(560, 330, 800, 3)),
+    _row(_MASKED, "tf32", Tiling(16, 64, 64, 4, 4), Speed(660, 300, 1440, 3)),
+    _row(_MASKED, "f32", Tiling(64, 64, 32, 4, 3), Speed(2080, 1540, 3570, 2)),
+    _row(_MASKED, "f32", Tiling(16, 64, 32, 4, 4), Speed(870, 300, 8830, 4)),
+    _row(_MASKED, "f32", Tiling(4, 128, 32, 4, 4), Speed(650, 300, 800, 2)),
+    _row(_DECODING, "f16w", Tiling(16, 64, 128, 4, 4), Speed(540, 380, 800, 4)),
+    _row(_DECODING, "f16w", Tiling(32, 64, 128, 4, 4), Speed(650, 460, 800, 3)),
+    _row(_DECODING, "f16w", Tiling(64, 128, 64, 4, 4), Speed(690, 520, 2630, 4)),
+    _row(_DECODING, "f16w", Tiling(128, 128, 64, 8, 4), Speed(940, 880, 5360, 4)),
+    _row(_PERSISTENT, "f16w", Tiling(128, 256, 64, 8, 4, resident=1), Speed(1180, 1180, 4270, 1)),
+    _row(_DECODING, "f32w", Tiling(4, 128, 32, 4, 3), Speed(1060, 300, 3470, 4)),
+    _row(_MASKED, "f32w", Tiling(64, 64, 32, 4, 3), Speed(2080, 1540, 3570, 2)),
+    _row(_DECODING, "s8w4", Tiling(16, 64, 128, 4, 4), Speed(1110, 810, 1890, 2)),
+    _row(_DECODING, "s8w4", Tiling(128, 128, 128, 8, 3), Speed(2620, 2620, 2780, 1)),
+    _row(_DECODING, "s8b", Tiling(16, 128, 32, 4, 6), Speed(430, 290, 6080, 6)),
+    _row(_DECODING, "s8b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
 )
 
 
 def kernels_for(card: Card) -> tuple[CudaKernel, ...]:
-    return tuple(kernel for kernel in TABLE if kernel.method is not Method.PERSISTENT or card.capability == HOPPER)
+    return tuple(
+        kernel for kernel in TABLE if kernel.method is not Method.PERSISTENT or card.capability == HOPPER
+    )

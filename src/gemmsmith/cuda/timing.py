@@ -16,7 +16,7 @@ _FEWEST_CALLS = 16  # in one graph, so that the pause between replays counts for
 
 
 def copies_past_cache(card: Card, nbytes: int) -> int:
-    """How many sets of operands of this size to cycle through, so that none is still in L2 at its next use."""
+    """How many sets of operands of this size to cycle through, so that none is in L2 at its next use."""
     return min(ceil_div(3 * card.cache_bytes, max(nbytes, 1)), _MOST_COPIES)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.arrays import Array, host_array
 from ..core.backend import Purpose
@@ -59,7 +60,7 @@ def tune(
     budget_seconds: float,
     progress: Callable[[float, str], None],
 ) -> list[dict[str, Any]]:
-    """Tune each kind of product at each shape, packed weights first, and keep what is found as it is found."""
+    """Tune each kind of product at each shape, packed weights first, keeping results as they come."""
     names, shapes = dtypes or _DEFAULT_KINDS, shapes or _DEFAULT_SHAPES
     if unknown := set(names) - set(_KINDS):
         raise ValueError(f"{unknown.pop()!r} is not tuned on CUDA; use any of {', '.join(_KINDS)}")
@@ -79,7 +80,9 @@ def tune(
         spent = time.monotonic() - start
         if spent >= budget_seconds:
             break
-        progress(spent / budget_seconds, f"{name} {'×'.join(map(str, shape))}, {'packed' if packed else 'plain'}")
+        progress(
+            spent / budget_seconds, f"{name} {'×'.join(map(str, shape))}, {'packed' if packed else 'plain'}"
+        )
         rig = _Rig(backend, _KINDS[name], shape, packed)
         deadline = time.monotonic() + (budget_seconds - spent) / (len(tasks) - index)
         timings = list(rig.search(deadline))
@@ -87,13 +90,16 @@ def tune(
         backend.tuning.keep(problem_key(rig.problem), measured)
         best, kernel = min(timings)
         found = {"kernel": kernel, **best._asdict(), "speedup": timings[0][0].seconds / best.seconds}
-        results.append({"dtype": name, "shape": list(shape), "packed": packed, **found, "tried": len(timings)})
+        results.append(
+            {"dtype": name, "shape": list(shape), "packed": packed, **found, "tried": len(timings)}
+        )
     progress(1.0, "done")
     return results
 
 
 def _random(shape: tuple[int, int], dtype: DType) -> Array:
     generator = np.random.default_rng(0)
+    pool: NDArray[Any]
     if dtype.is_float:
         pool = generator.normal(0, 0.1, _POOL_LENGTH)
     else:
@@ -130,8 +136,12 @@ class _Rig:
     def search(self, deadline: float) -> Iterator[tuple[cost.Option, str]]:
         """Measurements and their kernels' names, starting with the model's own choice."""
         problem, backend = self.problem, self._backend
-        able = [kernel for kernel in backend.kernels() if not any(objections(kernel, problem, needs(problem)))]
-        options = [(option, kernel) for kernel in able for option in cost.options(problem, kernel, backend.card)]
+        able = [
+            kernel for kernel in backend.kernels() if not any(objections(kernel, problem, needs(problem)))
+        ]
+        options = [
+            (option, kernel) for kernel in able for option in cost.options(problem, kernel, backend.card)
+        ]
         options.sort(key=lambda entry: entry[0])
         for option, kernel in options:
             yield option._replace(seconds=self._measure(kernel, option)), kernel.name

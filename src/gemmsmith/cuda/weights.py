@@ -1,9 +1,9 @@
 """The layout of packed weights.
 
-Each column of `b` becomes a row that starts on a cache line and is padded with zeros, so that K is contiguous,
-as tensor cores need it. True float32 runs on plain multiply-adds, which are twice as fast with N contiguous.
-4-bit values and block parameters are kept in panels of 16 columns,
-in which a step along K is one contiguous read.
+Each column of `b` becomes a row that starts on a cache line and is padded with zeros, so that K is
+contiguous, as tensor cores need it. True float32 runs on plain multiply-adds, which are twice as fast with N
+contiguous. 4-bit values and block parameters are kept in panels of 16 columns, in which a step along K is one
+contiguous read.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ class Layout(NamedTuple):
 
     def block_parameters(self, scaling: Scaling, shape: tuple[int, ...]) -> dict[str, NDArray[Any]]:
         """The host's copy of each buffer of block parameters, for a `b` of this shape."""
-        given = {self.block_scales(): scaling.scale}
+        given: dict[Region, NDArray[Any]] = {self.block_scales(): scaling.scale}
         if scaling.shifted:
             given[self.block_zeros()] = scaling.zero_point
         buffers = {}
@@ -104,7 +104,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Storage:
+class PackedWeights:
     form: Layout
     shape: tuple[int, ...]
     buffers: Mapping[str, Array]
@@ -120,10 +120,10 @@ class Storage:
 
     def unpack(self) -> Operand:
         form = self.form
-        if form.dtype in NIBBLES:
+        if (lift := lift_of(form.dtype)) is not None:
             words = self._download(form.words(), _WORDS_PER_GROUP).view(np.uint32)
             shifts = 4 * np.arange(4, dtype=np.uint32)[:, None, None] + np.array([0, 16], np.uint32)
-            nibbles = (words[..., None, :, None] >> shifts & 15).astype(np.int8) - lift_of(form.dtype)
+            nibbles = (words[..., None, :, None] >> shifts & 15).astype(np.int8) - lift
             rows = nibbles.reshape(form.batches, form.n, round_up(form.k, _PADDED_K)).astype(form.dtype.numpy)
         else:
             rows = self._download(form.rows())[..., 0]
@@ -132,7 +132,9 @@ class Storage:
 
     def _block_scaling(self) -> Scaling:
         def fetch(region: Region, dtype: type) -> NDArray[Any]:
-            values = self._download(region)[..., : self.form.blocks, 0].swapaxes(1, 2).astype(dtype, "C")
+            values: NDArray[Any] = (
+                self._download(region)[..., : self.form.blocks, 0].swapaxes(1, 2).astype(dtype, "C")
+            )
             return values.reshape(*self.shape[:-2], self.form.blocks, self.form.n)
 
         shifted = "block_zero" in self.buffers
@@ -142,7 +144,12 @@ class Storage:
     def _download(self, region: Region, run: int = 1) -> NDArray[Any]:
         """The region as (batch, column of b, element, run)."""
         batch, rows, step = region.access
-        axes = [(region.batches, batch.stride), *(rows.axes or [(1, 0)]), (region.width, step), (run, region.dtype.itemsize)]
+        axes = [
+            (region.batches, batch.stride),
+            *(rows.axes or [(1, 0)]),
+            (region.width, step),
+            (run, region.dtype.itemsize),
+        ]
         shape, strides = zip(*axes, strict=True)
         stored = self.buffers[region.buffer].numpy().reshape(-1).view(region.dtype.numpy)
         values = np.lib.stride_tricks.as_strided(stored, shape, strides)

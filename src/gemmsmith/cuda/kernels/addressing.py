@@ -8,7 +8,7 @@ from .compile_time import given
 
 @triton.jit
 def wait_for_inputs(overlapped: tl.constexpr):
-    """On Hopper a kernel starts while the one before it still runs. It waits here, and lets the next one start."""
+    """On Hopper a kernel starts while the one before it still runs. It waits here, then frees the next."""
     if overlapped:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)

@@ -4,7 +4,7 @@ import triton.language as tl
 
 
 def at_compile_time(function):
-    """Triton runs such a function instead of translating it, and passes `_semantic` if it has that parameter."""
+    """Triton runs such a function instead of translating it, and passes `_semantic` if it takes that."""
     setattr(function, tl.core.TRITON_BUILTIN, True)
     return function
 

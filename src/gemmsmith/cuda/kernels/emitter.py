@@ -1,4 +1,4 @@
-"""`core.epilogue`'s `Math` and `Inputs` for Triton: plain Python that emits operations as a kernel compiles."""
+"""`core.epilogue`'s `Math` and `Inputs` for Triton, which emit operations while a kernel compiles."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Value:
     __lshift__, __rlshift__ = _operator("__lshift__"), _operator("__lshift__", reflected=True)
     __rshift__, __rrshift__ = _operator("__rshift__"), _operator("__rshift__", reflected=True)
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("__lt__", "__le__", "__gt__", "__ge__"))
-    __eq__, __ne__ = map(_operator, ("__eq__", "__ne__"))
+    __eq__, __ne__ = map(_operator, ("__eq__", "__ne__"))  # type: ignore[assignment]
 
     def __truediv__(self, other: Any) -> Value:
         return self.math.divide(self, self.math.like(self, other))
@@ -108,7 +108,7 @@ class TritonMath:
         return self.emit(tl.exp2, self._polynomial(x, _LOG_TAIL))
 
     def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
-        total: Any = coefficients[0]
+        total = self.like(x, coefficients[0])
         for coefficient in coefficients[1:]:
             total = self.fma(x, total, coefficient)
         return total
@@ -143,7 +143,9 @@ def apply_formula(formula: Any, sums: Any, terms: Any, scalars: Any, _semantic: 
     formula = getattr(formula, "value", formula)
     epilogue = formula.epilogue
     emitter = TritonMath(_semantic, exact_division=epilogue.rounding is not None)
-    inputs = TritonInputs(emitter, dict(zip(formula.terms + formula.scalars, (*terms, *scalars), strict=True)))
+    inputs = TritonInputs(
+        emitter, dict(zip(formula.terms + formula.scalars, (*terms, *scalars), strict=True))
+    )
     names = ("depth", "row_sum", "column_sum", "a_zero", "b_zero")
     x = emitter.cast(Value(emitter, sums), epilogue.total)
     x = subtract_zero_points(x, *(inputs.optional(name, epilogue.total) for name in names))

@@ -28,8 +28,16 @@ def deliver(sums, target, plane, row, column, slices: tl.constexpr):
 
 
 @triton.jit
-def add_parts(parts, target, work, rows: tl.constexpr, columns: tl.constexpr, total: tl.constexpr, overlapped: tl.constexpr):
-    """Finish a product that was cut along K. The parts are added in order, so every run gives the same bits."""
+def add_parts(
+    parts,
+    target,
+    work,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    total: tl.constexpr,
+    overlapped: tl.constexpr,
+):
+    """Finish a product that was cut along K. Parts are added in order, so every run gives the same bits."""
     batch, row, column = locate(tl.program_id(0), work, rows, columns)
     wait_for_inputs(overlapped)
     sums = tl.zeros((rows, columns), total)

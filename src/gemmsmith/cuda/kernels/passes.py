@@ -21,7 +21,9 @@ def _lifted_nibbles(values, lift: tl.constexpr):
 
 
 @triton.jit
-def copy_tiles(source, zeros, copy, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+def copy_tiles(
+    source, zeros, copy, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr
+):
     """Copy `source` less any `zeros`. Columns that only `copy` has become 0."""
     batch, row, column = _begin(work, rows, columns, overlapped)
     values = read_tile(source, batch, row, column, rows, columns)
@@ -33,7 +35,15 @@ def copy_tiles(source, zeros, copy, work, rows: tl.constexpr, columns: tl.conste
 
 
 @triton.jit
-def sum_rows(source, lift: tl.constexpr, sums, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+def sum_rows(
+    source,
+    lift: tl.constexpr,
+    sums,
+    work,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    overlapped: tl.constexpr,
+):
     """`lift` is None unless `source` holds 4-bit values."""
     batch, row, _ = _begin(work, rows, columns, overlapped)
     total = tl.zeros((rows, 1), tl.int64)
@@ -46,7 +56,15 @@ def sum_rows(source, lift: tl.constexpr, sums, work, rows: tl.constexpr, columns
 
 
 @triton.jit
-def pack_nibbles(source, lift: tl.constexpr, words, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+def pack_nibbles(
+    source,
+    lift: tl.constexpr,
+    words,
+    work,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    overlapped: tl.constexpr,
+):
     batch, row, column = _begin(work, rows, columns, overlapped)
     nibbles = _lifted_nibbles(read_tile(source, batch, row, column, rows, columns), lift)
     groups = column // GROUP + tl.arange(0, columns // GROUP)[None, :]
@@ -55,7 +73,9 @@ def pack_nibbles(source, lift: tl.constexpr, words, work, rows: tl.constexpr, co
 
 
 @triton.jit
-def quantize_rows(source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+def quantize_rows(
+    source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr
+):
     batch, row, _ = _begin(work, rows, columns, overlapped)
     peaks = tl.zeros((rows, columns), tl.int32)
     for column in range(0, source.width, columns):
@@ -63,11 +83,15 @@ def quantize_rows(source, levels, scales, work, rows: tl.constexpr, columns: tl.
     scale = _scale_for(tl.max(peaks, 1, keep_dims=True))
     write_tile(scales, batch, row, 0, scale)
     for column in range(0, levels.width, columns):
-        write_tile(levels, batch, row, column, _steps(read_tile(source, batch, row, column, rows, columns), scale))
+        write_tile(
+            levels, batch, row, column, _steps(read_tile(source, batch, row, column, rows, columns), scale)
+        )
 
 
 @triton.jit
-def quantize_groups(source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr):
+def quantize_groups(
+    source, levels, scales, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr
+):
     batch, row, column = _begin(work, rows, columns, overlapped)
     values = read_tile(source, batch, row, column, rows, columns).reshape(rows, columns // GROUP, GROUP)
     scale = _scale_for(tl.max(_magnitude_bits(values), 2))

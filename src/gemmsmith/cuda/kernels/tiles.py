@@ -22,7 +22,7 @@ def multiply_tiles(a, b, target, work, tiling, operand: tl.constexpr, overlapped
 
 @triton.jit
 def _multiply_tile(index, a, b, target, work, tiling, operand: tl.constexpr):
-    plane, row, column = locate(index, work, tiling.rows, tiling.columns, tiling.band)
+    plane, row, column = locate(index, work, tiling.rows, tiling.columns)
     batch = plane // work.parts
     first = plane % work.parts * work.steps
     total: tl.constexpr = tl.int32 if operand == tl.int8 else tl.float32

@@ -18,14 +18,20 @@ _TWICE = tl.constexpr(0x10001)
 def encode_nibbles(nibbles):
     """From (rows, values) of 0 to 15, to (rows, groups, 4): nibble i + 4j of word t is value 8i + 2t + j."""
     shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)
-    return tl.sum(tl.sum(nibbles.reshape(nibbles.shape[0], nibbles.shape[1] // GROUP, 4, 4, 2) << shifts, 4), 2)
+    return tl.sum(
+        tl.sum(nibbles.reshape(nibbles.shape[0], nibbles.shape[1] // GROUP, 4, 4, 2) << shifts, 4), 2
+    )
 
 
 @triton.jit
 def decode_nibbles(words, zeros, scales, operand: tl.constexpr):
-    """From (groups, columns, 4) to (columns, K), less `zeros`, times any `scales`; those are (groups, columns)."""
-    evens = tl.join(_nibble_pair(words, 0, zeros, scales, operand), _nibble_pair(words, 2, zeros, scales, operand))
-    odds = tl.join(_nibble_pair(words, 1, zeros, scales, operand), _nibble_pair(words, 3, zeros, scales, operand))
+    """From (groups, columns, 4) to (columns, K), less `zeros` and times any `scales` of each group."""
+    evens = tl.join(
+        _nibble_pair(words, 0, zeros, scales, operand), _nibble_pair(words, 2, zeros, scales, operand)
+    )
+    odds = tl.join(
+        _nibble_pair(words, 1, zeros, scales, operand), _nibble_pair(words, 3, zeros, scales, operand)
+    )
     return tl.join(evens, odds).permute(1, 0, 4, 5, 2, 3).reshape(words.shape[1], words.shape[0] * GROUP)
 
 
@@ -38,7 +44,9 @@ def _nibble_pair(words, index: tl.constexpr, zeros, scales, operand: tl.constexp
         # float16's fraction has room for a nibble in two places, which saves every other shift.
         place: tl.constexpr = 4 * (index % 2) if operand == tl.float16 else 0
         base: tl.constexpr = 0x4300 if operand == tl.bfloat16 else 0x5400 if place else 0x6400
-        pairs = assemble(_MASK_THEN_SET, tl.int32, words >> (4 * index - place), 0x000F000F << place, base * _TWICE)
+        pairs = assemble(
+            _MASK_THEN_SET, tl.int32, words >> (4 * index - place), 0x000F000F << place, base * _TWICE
+        )
         pairs = _subtract(pairs, ((zeros[:, :, None] << place) + base) * _TWICE, operand)
         decoded = _scale_and_split(pairs, scales, operand)
     else:
@@ -85,7 +93,9 @@ def _byte_pair(words, selector: tl.constexpr, signed: tl.constexpr, zeros, scale
         pairs = _subtract(pairs, (0x6480 if signed else 0x6400) * _TWICE, operand)
     else:
         sevens = assemble(_MASK_THEN_SET, tl.int32, pairs, 0x007F007F, 0x4300 * _TWICE)
-        pairs = _subtract(sevens, assemble(_MASK_THEN_SET, tl.int32, pairs, 0x00800080, 0x4300 * _TWICE), operand)
+        pairs = _subtract(
+            sevens, assemble(_MASK_THEN_SET, tl.int32, pairs, 0x00800080, 0x4300 * _TWICE), operand
+        )
         if flipped:
             pairs = _subtract(pairs, 0xC300C300 - (1 << 32), operand)
     if given(zeros):
@@ -105,7 +115,9 @@ def _scale_and_split(pairs, scales, half: tl.constexpr):
 
 @triton.jit
 def _doubled(values, half: tl.constexpr):
-    text: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $1;" if half == tl.float16 else "cvt.rn.bf16x2.f32 $0, $1, $1;"
+    text: tl.constexpr = (
+        "cvt.rn.f16x2.f32 $0, $1, $1;" if half == tl.float16 else "cvt.rn.bf16x2.f32 $0, $1, $1;"
+    )
     return assemble(text, tl.int32, values)
 
 
@@ -117,5 +129,7 @@ def _subtract(x, y, half: tl.constexpr):
 
 @triton.jit
 def _fma(x, y, z, half: tl.constexpr):
-    text: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if half == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+    text: tl.constexpr = (
+        "fma.rn.f16x2 $0, $1, $2, $3;" if half == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+    )
     return assemble(text, tl.int32, x, y, z)
