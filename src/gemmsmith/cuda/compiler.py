@@ -112,6 +112,7 @@ def translate(variant: Variant) -> tuple[Binary, dict[str, Any]]:
             "num_stages": variant.stages,
             "enable_fp_fusion": False,
             "sanitize_overflow": False,
+            "ptx_options": "-suppress-debug-info",  # it is two thirds of the code's size
         }
     )
     stages: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from .cards import Card
 from .regions import ceil_div
 
 _MOST_COPIES = 64
-_FEWEST_CALLS = 16  # in one graph, so that the pause between replays counts for little
+# A graph holds this many calls or lasts this long, so that the pause between replays counts for little.
+_FEWEST_CALLS, _LONG_SECONDS = 16, 0.004
 
 
 def copies_past_cache(card: Card, nbytes: int) -> int:
@@ -27,13 +29,18 @@ class Stopwatch:
 
     def record(self, calls: Sequence[Callable[[], object]]) -> Recording:
         """Warm the calls up and put them in a CUDA graph, whose replay leaves the host's cost out."""
-        cuda, rounds = self._cuda, ceil_div(_FEWEST_CALLS, len(calls))
+        cuda = self._cuda
         cuda.synchronize(self._stream.device)
         cuda.empty_cache()  # the memory of earlier graphs, which cannot be reclaimed during a capture
         graph = cuda.CUDAGraph()
         with cuda.stream(self._stream):
-            for call in calls:
-                call()
+            for _ in range(2):  # the first round may compile
+                start = time.perf_counter()
+                for call in calls:
+                    call()
+                self._stream.synchronize()
+            enough = math.ceil(_LONG_SECONDS / (time.perf_counter() - start))
+            rounds = min(ceil_div(_FEWEST_CALLS, len(calls)), enough)
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for call in [*calls] * rounds:

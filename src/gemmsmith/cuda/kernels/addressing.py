@@ -1,4 +1,4 @@
-"""Reading and writing a `Matrix`, and finding a program's tile. Every access outside a matrix is masked."""
+"""Reading and writing a `Matrix`, and finding a program's tile."""
 
 import triton
 import triton.language as tl

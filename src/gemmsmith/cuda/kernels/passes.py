@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .addressing import address, locate, read_compact, read_tile, wait_for_inputs, write_tile
 from .compile_time import given
+from .emitter import nearest_integer
 from .words import GROUP, encode_nibbles
 
 
@@ -114,5 +115,4 @@ def _scale_for(peak_bits):
 def _steps(values, scale):
     """Ties go to even. A scale that is not finite gives zeros, and itself carries NaN into the result."""
     quotients = tl.div_rn(values.to(tl.float32), scale)
-    quotients = tl.clamp(tl.where(quotients == quotients, quotients, 0.0), -127.0, 127.0)
-    return (quotients + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    return nearest_integer(tl.clamp(tl.where(quotients == quotients, quotients, 0.0), -127.0, 127.0))
