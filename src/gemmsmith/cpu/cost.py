@@ -40,7 +40,8 @@ class Cost:
             busy += 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
         if self._route.expand_b:
             vectors = weights / self._multiplier.depth / self._multiplier.lanes
-            busy += vectors * (1.2 + self._multiplier.widening_cycles(self._route.weights))
+            busy += vectors * (1.7 + self._multiplier.widening_cycles(self._route.weights))
+            busy += _TILE * blocking.blocks * ceil_div(columns, kernel.layout.width)
         if kernel.method == "direct":
             busy += self._reading_in_place(strips, columns, fetching)
         elif kernel.method in ("gemv", "dot", "gemv_direct"):
@@ -70,7 +71,7 @@ class Cost:
             ending = _TILE + 2.5 * sums
         else:
             steps, narrow = ceil_div(self._problem.k, multiplier.depth), ceil_div(narrow, multiplier.lanes)
-            ending = _TILE + sums * (1 if blocking.blocks == 1 else 1.5)
+            ending = _TILE + sums * ((1 if blocking.blocks == 1 else 1.5) + 2.5 * multiplier.trailers)
         endings = blocking.blocks * ending + (
             0 if self._route.stage_a else _TILE * (self._route.segments - 1)
         )

@@ -235,6 +235,8 @@ def nibble_plane(units: Value, plane: int) -> Value:
 class MultiplyAdd(Multiplier):
     """One product per lane, for floats and for integers that wrap. It widens every kind of stored weight."""
 
+    spare_pipes: bool = False  # other pipes than the multipliers' widen a 16-bit float
+
     def broadcast(self, address: Value) -> Value:
         return address.load(type_of(self.a)).splat(self.lanes)
 
@@ -243,7 +245,7 @@ class MultiplyAdd(Multiplier):
 
     def widening_cycles(self, weights: Format) -> float:
         element = weights.layout.element
-        steps = 0 if element is self.b else 1 if element.is_float else 3
+        steps = 0 if element is self.b else 3 if not element.is_float else 0.1 if self.spare_pipes else 1
         return (steps + weights.scaled + weights.shifted) * self.cycles * self.isa.simple_cost
 
     def prepare(self, units: Value, weights: Format) -> Value:

@@ -29,7 +29,7 @@ class PairProducts(Multiplier):
     a_in_place: ClassVar[bool] = False
 
     def widening_cycles(self, weights: Format) -> float:
-        return 0.0 if weights.layout.element is INT16 else 0.75 * self.cycles
+        return 0.0 if weights.layout.element is INT16 else 0.55 * self.cycles
 
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
         halves = units.view(I16)

@@ -73,21 +73,24 @@ class StageA:
             transposed = self._transpose_whole_vectors(work) if self.placement == "columns" else None
             with loop(0, work.rows) as row:
                 self._stage_row(work, row, transposed)
-            if self.row_sums or len(self.order) > 1:
+            if self._reads_back:
                 with loop(0, work.rows) as row:
                     self._sum_and_permute(work, row)
             if self.interleaving:
                 self.interleaving.apply(self.isa, work, work.depth * self.target.itemsize)
 
     @property
+    def _reads_back(self) -> bool:
+        return self.row_sums or len(self.order) > 1
+
+    @property
     def _lanes(self) -> int:
         if self.quantize:
             return 2 * self.isa.lanes(FLOAT32)
-        lanes = self.isa.vector_bytes // min(self.source.itemsize, self.target.itemsize)
-        # Without masks a short run is slow, so keep vectors short enough to overlap instead.
-        return min(
-            lanes, 64 // self.target.itemsize * 2, 64 if self.source.bits in self.isa.masked_bits else 16
-        )
+        lanes = min(max(self.isa.vector_bytes // self.source.itemsize, 16), 128 // self.target.itemsize)
+        # Without masks, a run shorter than a vector is slow; and a filter's runs are often short.
+        short_runs = self.placement == "segments" and self.source.bits not in self.isa.masked_bits
+        return min(lanes, 16) if short_runs else lanes
 
     def _target_row(self, work: Work, row: Value) -> Value:
         address: Value = entry_of(work.a_rows, row) + work.a_offset
@@ -107,7 +110,7 @@ class StageA:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
         if not self.in_blocks:
-            padding = max(self.depth_unit * size, self.isa.vector_bytes)
+            padding = max(self.depth_unit * size, 2 * self.isa.vector_bytes * self._reads_back)
             (target + work.depth * size).store(constant(U8 * padding, 0))
 
     def _converted(self, values: Value, adjustment: Value | None) -> Value:
@@ -216,22 +219,20 @@ class StageA:
         return rows, depth
 
     def _sum_and_permute(self, work: Work, row: Value) -> None:
-        """The zeros after the row complete its last vector."""
+        """The zeros after the row complete its last two vectors."""
         lanes, run = self.isa.lanes(self.target), len(self.order)
         type, target = storage_type(self.target) * lanes, self._target_row(work, row)
         total, trailer = (Variable(constant(I32 * (self.isa.vector_bytes // 4), 0)) for _ in range(2))
-        with loop(0, work.depth, lanes) as k:
-            address = target + k * self.target.itemsize
-            values = address.load(type)
-            if self.row_sums:
-                total.add(sum_within_words(values))
-            if run > 1:
-                values = shuffle(
-                    values, None, (lane - lane % run + self.order[lane % run] for lane in range(lanes))
-                )
-                address.store(values)
-            if self.trailer:
-                trailer.set(self.trailer.multiply_add(trailer.value, values, values.view(U64) >> 32))
+        with loop(0, work.depth, 2 * lanes) as k:
+            for address in (target + (k + offset) * self.target.itemsize for offset in (0, lanes)):
+                values = address.load(type)
+                if self.row_sums:
+                    total.add(sum_within_words(values))
+                if run > 1:
+                    values = shuffle(values, None, (i - i % run + self.order[i % run] for i in range(lanes)))
+                    address.store(values)
+                if self.trailer:
+                    trailer.set(self.trailer.multiply_add(trailer.value, values, values.view(U64) >> 32))
         if self.trailer:
             (target + round_down(work.depth + (run - 1), run) * self.target.itemsize).store(
                 reduce_lanes(trailer.value)

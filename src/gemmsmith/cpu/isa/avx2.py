@@ -46,7 +46,9 @@ _HALF: Tiles = {
 
 
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
-    single = rows.multiply_add(AVX2)
+    # AMD has four vector pipes, of which two multiply; Intel has three, and gains nothing by crossing.
+    amd = cpu.name.startswith("znver")
+    single = replace(rows.multiply_add(AVX2), spare_pipes=amd)
     yield from rows.floats(single).kernels(_FLOAT32)
     yield from rows.floats(rows.multiply_add(AVX2, FLOAT64)).kernels(_FLOAT64)
     for sums in (INT16, INT32, INT64):
@@ -58,8 +60,6 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     yield from rows.exact_products(pairs, octets).kernels(
         {"hybrid": [(4, 2)], "interleaved": [(6, 2)], "gemv": [(1, 6)]}
     )
-    # AMD has four vector pipes, of which two multiply; Intel has three, and gains nothing by crossing.
-    amd = cpu.name.startswith("znver")
     crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if amd else 0.62, vpmaddwd(256))
     yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
     yield from rows.exact_products(pairs, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 3)]})
