@@ -68,7 +68,13 @@ class Blocking:
             return self.tile_columns  # finish each column before the next, so that B is read in long runs
         column_bits = self.depth * self.route.multiplied.layout.element.bits
         widest = _WIDEST_CHUNK if self.problem.m <= 8 or method == "gemv_direct" else _WIDEST_CHUNK // 4
-        return self._whole_tiles(min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest))
+        if method == "gemv_direct" and self.problem.m == 1:
+            fitting = 4 * _WIDEST_CHUNK  # B is not read again, so only the sums need to stay in cache
+        else:
+            fitting = min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest)
+        tiles = ceil_div(self.problem.n, self.tile_columns)
+        chunks = ceil_div(tiles, max(1, fitting // self.tile_columns))
+        return ceil_div(tiles, chunks) * self.tile_columns  # even, so that the last is no sliver
 
     def _widest_span(self) -> int:
         """A third of L1, for the sums that the output stage reads."""

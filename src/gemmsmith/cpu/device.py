@@ -19,8 +19,9 @@ from . import machine, system, threads
 from .kernel import CpuKernel
 from .launch import Team
 from .memory import result_maker
-from .plan import CpuPlan
+from .plan import CpuPlan, job_for
 from .runtime.entry import runtime
+from .slabs import in_slabs
 from .table import CpuTable
 from .weights import Panels, matrices, pack_panels
 
@@ -42,7 +43,9 @@ class CpuBackend(CpuTable):
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
-        return CpuPlan(self.schedule(problem, kernel), self._team(threads))
+        schedule, team = self.schedule(problem, kernel), self._team(threads)
+        launch = in_slabs(self, problem, kernel, team) or job_for(schedule, team)
+        return CpuPlan(problem, schedule.blocking.route, launch)
 
     def _team(self, count: int) -> Team:
         return Team(runtime(self.driver_isa), count)

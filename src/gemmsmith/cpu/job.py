@@ -72,6 +72,7 @@ class Job(Record):
     m = Field()
     n = Field()
     k = Field()
+    shortfall = Field()  # of the last batch's K; see `slabs`
     a = Nested(Access)
     b = Nested(Access)
     out = Nested(Access)

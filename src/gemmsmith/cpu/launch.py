@@ -13,6 +13,8 @@ from ..core.terms import TERM_NAMES
 from .job import OPERANDS, Job
 from .runtime.entry import Runtime
 
+Launch = Callable[..., None]  # takes `job.OPERANDS`
+
 _WORTH_RELEASING_THE_GIL = 2e-6  # seconds; taking it back from another thread can cost far more than this
 _SLICE = 0.2  # estimated seconds between chances for Python to handle Ctrl-C
 
@@ -32,7 +34,7 @@ def launcher(
     fields: dict[str, Any],
     accesses: Mapping[str, Access],
     terms: Mapping[str, Access],
-) -> Callable[..., None]:
+) -> Launch:
     """A function that runs the job on `job.OPERANDS`."""
     walks = [walk for access in (*accesses.values(), *terms.values()) for walk in access[:2]]
     inner_words = sum(2 * len(walk.axes[1:]) for walk in walks)
@@ -71,7 +73,7 @@ def launcher(
     return whole if seconds < 2 * _SLICE else _in_slices(whole, tasks, threads, seconds)
 
 
-def _in_slices(launch: Callable[..., None], tasks: int, threads: int, seconds: float) -> Callable[..., None]:
+def _in_slices(launch: Launch, tasks: int, threads: int, seconds: float) -> Launch:
     size = max(1, int(tasks * _SLICE / seconds) // threads) * threads
     position = OPERANDS.index("task_range")
 

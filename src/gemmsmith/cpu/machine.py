@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class Cpu:
     threads_per_core: int = 1
     scalable_bytes: int = 0  # the length of SVE's vectors
     streaming_bytes: int = 0  # and of SME's
+    cores: int = 1  # in the machine, however many this process may use
 
 
 def detect() -> Cpu:
@@ -47,4 +49,5 @@ def detect() -> Cpu:
         system.caches(),
         system.threads_per_core(),
         *lengths,
+        cores=os.cpu_count() or 1,
     )

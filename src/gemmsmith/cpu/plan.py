@@ -11,36 +11,47 @@ from numpy.typing import NDArray
 from ..core.arrays import Array
 from ..core.backend import Storage
 from ..core.geometry import Access, Walk
+from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.terms import TERM_NAMES
 from . import jit
 from .cost import CLOCK
 from .fields import job_fields
-from .launch import Team, launcher
+from .launch import Launch, Team, launcher
 from .layout import Layout, ceil_div
 from .memory import result_maker
+from .route import Route
 from .schedule import Schedule
 from .units import units_for
 from .weights import Panels, parameter_records
 
 
+def job_for(schedule: Schedule, team: Team, shortfall: int = 0) -> Launch:
+    """Compile what is needed and encode the job. The last batch's K is less by `shortfall`."""
+    blocking, split = schedule.blocking, schedule.split(team.threads)
+    problem = blocking.problem
+    fields = job_fields(blocking, split) | {"shortfall": shortfall}
+    for unit in units_for(problem, blocking.kernel, blocking.route):
+        fields |= jit.load(unit) if unit else {}
+    accesses = {"a": problem.a.access, "b": problem.b.access, "out": problem.out.access}
+    if isinstance(problem.layout, Layout):
+        matrix = ceil_div(problem.n, problem.layout.width) * problem.layout.panel_bytes(problem.k)
+        accesses["b"] = Access(
+            Walk.over((size, stride * matrix) for size, stride in problem.b.access.batch.axes)
+        )
+    terms = {name: term.access for name, term in problem.terms.items()}
+    return launcher(team, split.threads, split.cycles / CLOCK, fields, accesses, terms)
+
+
 class CpuPlan:
-    def __init__(self, schedule: Schedule, team: Team) -> None:
-        blocking, split = schedule.blocking, schedule.split(team.threads)
-        problem, chosen = blocking.problem, blocking.route
+    """Hands a call's arrays to a job."""
+
+    def __init__(self, problem: Problem, chosen: Route, launch: Launch) -> None:
         self._problem, self._weights, self._run = problem, chosen.weights, chosen.run
-        fields = job_fields(blocking, split)
-        for unit in units_for(problem, blocking.kernel, chosen):
-            fields |= jit.load(unit) if unit else {}
-        accesses = {"a": problem.a.access, "b": problem.b.access, "out": problem.out.access}
-        if isinstance(problem.layout, Layout):
-            matrix = ceil_div(problem.n, problem.layout.width) * problem.layout.panel_bytes(problem.k)
-            matrices = Walk.over((size, stride * matrix) for size, stride in problem.b.access.batch.axes)
-            accesses["b"] = Access(matrices)
-        terms = {name: term.access for name, term in problem.terms.items()}
-        launch = launcher(team, split.threads, split.cycles / CLOCK, fields, accesses, terms)
-        self._launch = (lambda a, b, *rest: launch(b, a, *rest)) if problem.mirrored else launch
-        self._term_names = TERM_NAMES[: max((TERM_NAMES.index(name) + 1 for name in terms), default=0)]
+        self._launch: Launch = (lambda a, b, *rest: launch(b, a, *rest)) if problem.mirrored else launch
+        self._term_names = TERM_NAMES[
+            : max((TERM_NAMES.index(name) + 1 for name in problem.terms), default=0)
+        ]
 
     def __call__(self, a: Array, b: Operand | Storage, out: Array, terms: Mapping[str, Array]) -> None:
         matrix, *rest = self._constants(b, terms)

@@ -131,9 +131,10 @@ def _fill_tables(work: Work, row: Value, rows: Value) -> None:
 def _blocks_of_k(work: Work) -> Iterator[Value]:
     """At least one block, since the epilogue applies when K is 0 too."""
     job, k, staged = work.job, Variable(0), Variable(0)
+    end = job.k - select(work.batch == job.batches - 1, job.shortfall, 0)
     with forever() as leave_if:
-        last = k.value + job.depth_block >= job.k
-        work.k, work.depth, work.last = k.value, minimum(job.depth_block, job.k - k.value), last.to(I64)
+        last = k.value + job.depth_block >= end
+        work.k, work.depth, work.last = k.value, minimum(job.depth_block, end - k.value), last.to(I64)
         work.resume = ((k.value > 0) & (job.wide == 0)).to(I64)
         work.fuse = (last & (job.finish == 0)).to(I64)
         work.a_offset = select(job.stage_a != 0, staged.value, k.value * job.a_itemsize)
