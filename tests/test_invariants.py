@@ -1,8 +1,6 @@
 """The five invariants of the design, and the proof that the test of each fails when it is broken."""
 
 import dataclasses
-import faulthandler
-import importlib
 import multiprocessing
 import os
 import signal
@@ -20,6 +18,7 @@ from gemmsmith.verify import Case, Placed, Trial, check, legal
 from gemmsmith.verify.probes import EXAMPLES
 from tests.support import assert_same_bits
 
+CAUGHT = 42  # an exit status
 QUANTISED = Case(a="uint8", b="int8", a_scale="tensor", a_zero="row", b_scale="column", b_zero="column")
 
 
@@ -131,19 +130,18 @@ def test_invariant_holds(invariant):
     invariant()
 
 
-@pytest.mark.parametrize("invariant", BREAKS, ids=lambda invariant: invariant.__name__)
-def test_breaking_it_is_caught(invariant, monkeypatch):
-    def verdict():
-        """In a child, since broken code may crash, and its plans must not be kept."""
-        faulthandler.disable()
-        importlib.import_module("gemmsmith.operators.matmul")._SITE.__init__()  # forget the sound plans
-        try:
-            invariant()
-        except AssertionError:
-            os._exit(42)
+def check_when_broken(invariant):
+    BREAKS[invariant](pytest.MonkeyPatch())
+    try:
+        invariant()
+    except AssertionError:
+        os._exit(CAUGHT)
 
-    BREAKS[invariant](monkeypatch)
-    child = multiprocessing.get_context("fork").Process(target=verdict)
+
+@pytest.mark.parametrize("invariant", BREAKS, ids=lambda invariant: invariant.__name__)
+def test_breaking_it_is_caught(invariant):
+    # In a new process, since broken code may crash, and sound plans may be cached in this one.
+    child = multiprocessing.get_context("spawn").Process(target=check_when_broken, args=(invariant,))
     child.start()
     child.join()
-    assert child.exitcode in (42, -signal.SIGSEGV, -signal.SIGBUS)
+    assert child.exitcode in (CAUGHT, -signal.SIGSEGV, -signal.SIGBUS)
