@@ -49,7 +49,8 @@ class Blocking:
         """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
         problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
         if kernel.method == "gemv_direct":
-            return _STREAMED_DEPTH
+            # Where software prefetches them, more rows at a time spare a tall tile's sums some journeys.
+            return _STREAMED_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
         longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
         if kernel.method == "dot" or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
             longest = 4096  # their sums are short already, being split over lanes or blocks

@@ -45,7 +45,8 @@ class Cost:
         if kernel.method == "direct":
             busy += self._reading_in_place(strips, columns, fetching)
         elif kernel.method in ("gemv", "dot", "gemv_direct"):
-            busy += (strips - 1) * b_bytes / _L2_RATE * 0.3
+            # Only the first pass over B overlaps with fetching it.
+            busy += (strips - 1) * (b_bytes / _L2_RATE * 0.3 + 0.5 * fetching / strips)
         elif strips < kernel.vectors:
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
         if (
@@ -85,9 +86,11 @@ class Cost:
         if (own := multiplier.step_cycles(rows, vectors)) is not None:
             return own
         if multiplier.row_unit > 1:
-            reloading = 1.3 if rows <= multiplier.row_unit else 1  # no vector of B is used twice
+            reloading = 1.15 if rows <= multiplier.row_unit else 1  # no vector of B is used twice
             return round_up(rows, multiplier.row_unit) * vectors * multiplier.cycles * reloading
         pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
+        if self._kernel.method == "dot":  # whole vectors of both, which often straddle two cache lines
+            return max(pipes, (rows + vectors) * multiplier.isa.vector_bytes / 42, 4.0) * 1.05
         # Each load takes a little even when loads are not the limit, and B's come from further away.
         return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors
 

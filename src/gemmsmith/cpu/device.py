@@ -15,13 +15,14 @@ from ..core.backend import Purpose
 from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
+from ..core.selection import select
 from . import machine, system, threads
 from .kernel import CpuKernel
 from .launch import Team
 from .memory import result_maker
 from .plan import CpuPlan, job_for
 from .runtime.entry import runtime
-from .slabs import in_slabs
+from .slabs import cut_into_slabs, joined
 from .table import CpuTable
 from .weights import Panels, matrices, pack_panels
 
@@ -44,8 +45,14 @@ class CpuBackend(CpuTable):
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
         schedule, team = self.schedule(problem, kernel), self._team(threads)
-        launch = in_slabs(self, problem, kernel, team) or job_for(schedule, team)
-        return CpuPlan(problem, schedule.blocking.route, launch)
+        slabs = cut_into_slabs(self.cpu.cores, problem, kernel)
+        if slabs is None:
+            return CpuPlan(problem, schedule.blocking.route, job_for(schedule, team))
+        adder, _ = select(self, slabs.adding, threads)
+        assert isinstance(adder, CpuKernel)
+        multiply = job_for(self.schedule(slabs.multiplying, kernel), team, slabs.shortfall)
+        add = job_for(self.schedule(slabs.adding, adder), team)
+        return CpuPlan(problem, schedule.blocking.route, joined(slabs, multiply, add))
 
     def _team(self, count: int) -> Team:
         return Team(runtime(self.driver_isa), count)

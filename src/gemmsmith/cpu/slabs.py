@@ -7,7 +7,7 @@ applies the epilogue. The number of slabs depends on the machine and the problem
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,10 @@ from ..core.epilogue import Epilogue, Scalars
 from ..core.geometry import Access, Walk
 from ..core.problem import Placed, Problem
 from ..core.rules import Mode
-from ..core.selection import select
 from .kernel import CpuKernel
-from .launch import Launch, Team
+from .launch import Launch
 from .layout import ceil_div, round_up
 from .memory import result_maker
-from .plan import job_for
-from .table import CpuTable
 
 _FEWEST_CORES, _MOST_SLABS = 8, 16
 _LEAST_DEPTH = 32  # of a slab, for each row; otherwise adding the slabs up costs more than they save
@@ -45,9 +42,15 @@ def count_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> int:
     return max(1, min(cores, _MOST_SLABS, fitting)) if short_runs or few_tiles else 1
 
 
-def in_slabs(table: CpuTable, problem: Problem, kernel: CpuKernel, team: Team) -> Launch | None:
+class Slabs(NamedTuple):
+    multiplying: Problem  # into a dense (slabs, M, N) array
+    adding: Problem
+    shortfall: int  # of the last slab's K
+
+
+def cut_into_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> Slabs | None:
     """None if the problem is better left whole."""
-    count = count_slabs(table.cpu.cores, problem, kernel)
+    count = count_slabs(cores, problem, kernel)
     if count < 2:
         return None
     depth = round_up(ceil_div(problem.k, count), 8)
@@ -83,11 +86,14 @@ def in_slabs(table: CpuTable, problem: Problem, kernel: CpuKernel, team: Team) -
         terms={name: by_row(term) for name, term in problem.terms.items()},
         fast_math=False,
     )
-    adder, _ = select(table, adding, team.threads)
-    assert isinstance(adder, CpuKernel)
-    multiply = job_for(table.schedule(multiplying, kernel), team, shortfall=count * depth - problem.k)
-    add = job_for(table.schedule(adding, adder), team)
-    ones, new_partial = np.ones(count, sums.numpy), result_maker((count, m, n), sums.numpy)
+    return Slabs(multiplying, adding, count * depth - problem.k)
+
+
+def joined(slabs: Slabs, multiply: Launch, add: Launch) -> Launch:
+    """The two jobs as one."""
+    problem = slabs.multiplying
+    ones = np.ones(problem.batches, problem.sums.numpy)
+    new_partial = result_maker((problem.batches, problem.m, problem.n), problem.sums.numpy)
 
     def launch(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any], *rest: NDArray[Any] | None) -> None:
         partial = new_partial()

@@ -15,6 +15,9 @@ from .isa.base import Isa
 from .kernel import CpuKernel
 from .machine import Cpu
 from .schedule import Schedule
+from .slabs import cut_into_slabs
+
+_ADDING_SLABS = 4e-6  # seconds
 
 
 class Level(NamedTuple):
@@ -73,7 +76,12 @@ class CpuTable:
 
     def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
         assert isinstance(kernel, CpuKernel)
-        return 0.0 if problem.empty else self.schedule(problem, kernel).grid(threads).cycles / CLOCK
+        if problem.empty:
+            return 0.0
+        slabs = cut_into_slabs(self.cpu.cores, problem, kernel)
+        if slabs is None:
+            return self.schedule(problem, kernel).grid(threads).cycles / CLOCK
+        return Schedule(self.cpu, slabs.multiplying, kernel).grid(threads).cycles / CLOCK + _ADDING_SLABS
 
     def schedule(self, problem: Problem, kernel: CpuKernel) -> Schedule:
         """Selection and planning ask for the same ones in turn, so the latest problem's are kept."""
