@@ -38,7 +38,7 @@ def check_kernel(name, level, every_type):
 
 
 def _fewer(types, multiplier):
-    """One float and one integer type for `a`, and one type for `b`. The others differ only in conversion."""
+    """One float and one integer type for `a`, and one for `b` unless the microkernel restores its sign."""
 
     def one_of(members, *preferred):
         return [*(dtype for dtype in preferred if dtype in members), *sorted(members, key=str)][:1]
@@ -48,7 +48,7 @@ def _fewer(types, multiplier):
     own_a, own_b = (FLOAT32, FLOAT32) if types.fast_math else (multiplier.a, multiplier.b)
     return types._replace(
         a=frozenset(one_of(floats, own_a, FLOAT32) + one_of(integers, own_a)),
-        b=frozenset(one_of(types.b, own_b)),
+        b=types.b if types.mode is Mode.WEIGHTS else frozenset(one_of(types.b, own_b)),
     )
 
 

@@ -257,7 +257,7 @@ class MultiplyAdd(Multiplier):
         ):
             return units
         # Unless pinned, the flip back to the weights' own sign is repeated in every part.
-        return self.isa.pin(units ^ (0x80808080 if element.bits == 8 else 0x88888888))
+        return self.isa.pin(units.view(I32) ^ (0x80808080 if element.bits == 8 else 0x88888888))
 
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
         layout = weights.layout
