@@ -41,12 +41,16 @@ class Array(NamedTuple):
     def on_host(self) -> bool:
         return self.spec.device == "cpu"
 
+    def to_host(self) -> Array:
+        """A copy of a device array; it waits for the device."""
+        return as_array(self.handle.cpu() if self.kind == "torch" else self.handle.get(), "array")
+
     def numpy(self) -> NDArray[Any]:
         """The values as an ndarray of their true type; for a device array this copies and waits."""
         if self.kind == "pyopencl":
             return _from_opencl(self.handle)
         if not self.on_host:
-            return as_array(self.handle.cpu() if self.kind == "torch" else self.handle.get(), "array").numpy()
+            return self.to_host().numpy()
         values: NDArray[Any] = self.handle
         dtype = self.spec.dtype
         return values if dtype.carrier == dtype.numpy or self.spec.swapped else values.view(dtype.numpy)
@@ -102,11 +106,12 @@ def as_array(value: Any, argument: str) -> Array:
         return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", place), "pyopencl")
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         if value.__dlpack_device__()[0] == _DLPACK_CUDA:
-            from torch.utils.dlpack import from_dlpack
-
-            return as_array(from_dlpack(value), argument)
+            return _through_torch(value, argument)
         if not hasattr(value, "__array__"):
-            return as_array(np.from_dlpack(value), argument)
+            try:
+                return as_array(np.from_dlpack(value), argument)
+            except (RuntimeError, BufferError):  # NumPy has no bfloat16
+                return _through_torch(value, argument)._replace(kind="numpy")
     if hasattr(value, "mask") and isinstance(value, np.ndarray):
         raise TypeError(f"{argument} is a masked array; pass {argument}.filled(0)")
     try:
@@ -114,6 +119,17 @@ def as_array(value: Any, argument: str) -> Array:
     except ValueError as error:
         raise ValueError(f"{argument} is not a rectangular array: {error}") from None
     return as_array(values, argument)
+
+
+def _through_torch(producer: Any, argument: str) -> Array:
+    try:
+        from torch.utils.dlpack import from_dlpack
+
+        return as_array(from_dlpack(producer), argument)
+    except (ImportError, RuntimeError, BufferError) as error:
+        raise TypeError(
+            f"{argument} is a DLPack array that NumPy cannot take, and torch did not: {error}"
+        ) from None
 
 
 def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
@@ -127,7 +143,12 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
         tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         raise TypeError(f"{argument} has layout {tensor.layout}; pass {argument}.to_dense()")
-    tensor = tensor.resolve_neg()
+    if tensor.is_nested:
+        raise TypeError(f"{argument} is a nested tensor; pass its parts one by one, or pad it")
+    if tensor.is_neg():
+        if argument == "out":
+            raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")
+        tensor = tensor.resolve_neg()
     if tensor.is_cpu:
         values = (tensor.view(torch.uint16) if dtype is BFLOAT16 else tensor).numpy()
         return Array(values, Spec(values.shape, values.strides, dtype), "torch")
@@ -149,6 +170,19 @@ def export(array: Array, kind: Kind) -> Any:
     if array.spec.dtype is BFLOAT16:
         return torch.from_numpy(array.handle.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array.handle)
+
+
+def note_written(out: Array, given: Any) -> None:
+    """Tell autograd, which could not otherwise notice that a tensor it has saved has changed."""
+    if out.kind == "torch":
+        torch = sys.modules["torch"]
+        if isinstance(given, torch.Tensor):
+            torch.autograd.graph.increment_version(given)
+
+
+def native_copy(values: NDArray[Any]) -> NDArray[Any]:
+    """A dense copy in this machine's byte order."""
+    return values.astype(values.dtype.newbyteorder("="), order="C")
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -136,7 +136,7 @@ def _integer_result(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) ->
 
 
 def integer_working_type(epilogue: Epilogue) -> DType:
-    return epilogue.total if epilogue.total.bits > epilogue.result.bits else epilogue.result
+    return epilogue.total if epilogue.total.bits >= epilogue.result.bits else epilogue.result
 
 
 def real_working_type(epilogue: Epilogue) -> DType:

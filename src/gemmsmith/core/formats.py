@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .arrays import as_array
 from .dtypes import INT4, UINT4
 
 Decoded = tuple[NDArray[Any], NDArray[np.float32], NDArray[np.int32]]
@@ -20,7 +21,10 @@ def decode_q4_0(blocks: ArrayLike | bytes, shape: Sequence[int]) -> Decoded:
 
     A block is a float16 scale and 16 bytes; byte j holds values j and j + 16, each plus 8.
     """
-    sizes = tuple(map(operator.index, shape))
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape is {shape!r}; give the weight's (N, K) as integers") from None
     if len(sizes) != 2 or min(sizes) < 0 or sizes[1] % _Q4_0_BLOCK:
         raise ValueError(f"shape is {sizes}; Q4_0 holds (N, K) with K a multiple of {_Q4_0_BLOCK}")
     columns, depth = sizes
@@ -39,10 +43,12 @@ def decode_matmulnbits(
     `b` is (N, blocks, block / 2) with neighbours along K in one byte. Zero points are packed the same
     way, or are whole numbers in the type of `scales`; without them they are 8.
     """
-    if operator.index(k) <= 0:
+    if not hasattr(k, "__index__"):
+        raise TypeError(f"k is {k!r}; give an integer")
+    if k <= 0:
         raise ValueError(f"k is {k}; it is the positive length of the axis that is summed")
     count = -(-k // block)
-    scale = np.asarray(scales).astype(np.float32)
+    scale = as_array(scales, "scales").numpy().astype(np.float32)
     if scale.size % count:
         raise ValueError(f"scales has {scale.size} values, but k={k} and block={block} need {count} a column")
     columns = scale.size // count
@@ -56,7 +62,7 @@ def decode_matmulnbits(
 
 
 def _zero_points(given: ArrayLike, columns: int, count: int, source: str) -> NDArray[np.int32]:
-    points = np.asarray(given)
+    points = as_array(given, "zero_points").numpy()
     if points.dtype == np.uint8:
         # Each column starts on a whole byte.
         stride = -(-count // 2)

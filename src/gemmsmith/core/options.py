@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,6 +9,8 @@ from .activation import Activation, as_activation
 from .arrays import Array, as_array, compact
 from .dtypes import DType, as_dtype
 from .requantize import Requantize
+
+_LARGEST_FACTOR = 3.4028234663852886e38  # past it a float32 epilogue would multiply zero by infinity
 
 
 class Bias(NamedTuple):
@@ -78,9 +79,8 @@ def read_options(
 def _read_factor(value: Any, argument: str) -> float:
     if type(value) is not float:
         single = getattr(value, "ndim", 0) == 0 and hasattr(value, "__float__")
-        if not single or isinstance(value, str | complex):
+        if not single or isinstance(value, str) or "complex" in str(getattr(value, "dtype", type(value))):
             raise TypeError(f"{argument} is {value!r}; give a single real number")
-    factor = float(value)
-    if not math.isfinite(factor):
-        raise ValueError(f"{argument} is {factor}; give a finite number")
-    return factor
+    if not abs(value) <= _LARGEST_FACTOR:
+        raise ValueError(f"{argument} is {value}; give a finite number within the range of float32")
+    return float(value)

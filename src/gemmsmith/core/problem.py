@@ -14,6 +14,7 @@ from .epilogue import Epilogue, Scalars
 from .geometry import Access, Frame, Walk, Window
 from .options import Options
 from .quantized import broadcasts_to
+from .requantize import Requantize
 from .rules import Mode, Side, resolve_types
 from .terms import make_terms
 
@@ -96,7 +97,7 @@ def describe(
     check_weights(b)
     _check_constant_along_k(a, "a", -1, "a scalar or (…, M, 1)")
     mode, sums, epilogue = resolve_types(a, b, layout is not None, frame.k, out, accumulate, options)
-    _check_side_shapes(frame, epilogue, options)
+    _check_side_shapes(frame, options)
 
     def place(spec: Spec, access: Access, columns: int = 0) -> Placed:
         return Placed(
@@ -195,17 +196,22 @@ def _check_constant_along_k(side: Side, name: str, axis: int, allowed: str) -> N
             )
 
 
-def _check_side_shapes(frame: Frame, epilogue: Epilogue, options: Options) -> None:
+def _check_side_shapes(frame: Frame, options: Options) -> None:
     if options.bias and not broadcasts_to(options.bias.array.spec.shape, frame.result_shape):
         shape = options.bias.array.spec.shape
         raise ValueError(
             f"bias has shape {shape}, which does not broadcast to the result's {frame.result_shape}"
         )
-    for name in ("scale", "multiplier", "shift") if epilogue.rounding else ():
-        values = getattr(options.requantize, name)
-        if values is not None and values.shape not in ((), (frame.n,)):
+    if options.requantize:
+        check_requantize(options.requantize, frame.n)
+
+
+def check_requantize(stage: Requantize, columns: int) -> None:
+    for name in ("scale", "multiplier", "shift"):
+        values = getattr(stage, name)
+        if values is not None and values.shape not in ((), (columns,)):
             raise ValueError(
-                f"requantize's {name} has shape {values.shape}; give one value, or N = {frame.n}"
+                f"requantize's {name} has shape {values.shape}; give one value, or N = {columns}"
             )
 
 

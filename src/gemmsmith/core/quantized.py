@@ -126,6 +126,8 @@ class Quantized:
             if original.size == 1:
                 return original.reshape(())
             picked = compact(np.asarray(spread[index]))
+            if picked.size == 0:
+                return np.array(original.flat[0] if original.size else 1)  # there is nothing left to describe
             # An index array copies, which hides the axes that were broadcast.
             for axis in range(picked.ndim):
                 first = picked.take([0], axis) if picked.shape[axis] > 1 else picked
@@ -134,6 +136,17 @@ class Quantized:
 
         scale, zero_point = self._spread("sliced")
         return Quantized(self._data[index], pick(self.scale, scale), pick(self.zero_point, zero_point))
+
+    def reshape(self, *shape: Any) -> Quantized:
+        """Regroup the leading axes of an array whose parameters vary along its last axis at most."""
+        data = self._data.reshape(*shape)
+        scale, zero_point = (compact(values) for values in self._spread("reshaped"))
+        for values in (scale, zero_point):
+            if values.size != 1 and (values.size != values.shape[-1] or data.shape[-1:] != self.shape[-1:]):
+                raise ValueError(
+                    f"parameters of shape {values.shape} cannot follow a reshape to {tuple(data.shape)}"
+                )
+        return Quantized(data, *(p.reshape(() if p.size == 1 else -1) for p in (scale, zero_point)))
 
     def _spread(self, action: str) -> tuple[NDArray[Any], NDArray[Any]]:
         if self.block is not None:
@@ -211,8 +224,8 @@ def read_block(block: Any) -> int:
         size = operator.index(block)
     except TypeError:
         raise TypeError(f"block is {block!r}; give an integer multiple of {BLOCK_UNIT}") from None
-    if size <= 0 or size % BLOCK_UNIT:
-        raise ValueError(f"block is {size}; it must be a positive multiple of {BLOCK_UNIT}")
+    if not 0 < size <= 1 << 30 or size % BLOCK_UNIT:
+        raise ValueError(f"block is {size}; it must be a positive multiple of {BLOCK_UNIT}, up to 2³⁰")
     return size
 
 

@@ -49,7 +49,7 @@ class Requantize:
         """Scale the sums by `multiplier · 2^(−31−shift)`; each may be given per column."""
         if rounding == "nearest_even":
             raise ValueError(f"rounding 'nearest_even' needs a scale; here use one of {ROUNDINGS[1:]}")
-        multiplier = read_integers(multiplier, "multiplier", 1 - 2**31, INT32.highest, "the range of int32")
+        multiplier = read_integers(multiplier, "multiplier", 1 - 2**31, INT32.highest, "a multiplier's range")
         shift = read_integers(shift, "shift", -64, 64, "a shift's range")
         stage = Requantize.__new__(Requantize)
         stage._scale = None

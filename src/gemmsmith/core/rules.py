@@ -61,7 +61,8 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
         return (Mode.BLOCKS, FLOAT32, result) if blocked else (Mode.EXACT, INT32, result)
     if b.scaling or b_type in NIBBLES or (packed and a_type is FLOAT64 and b_type is not FLOAT64):
         raise TypeError(
-            f"a is {a_type}, which is wider than these {b_type} weights take; pass a.astype('float32')"
+            f"the input is {a_type}, which is wider than these {b_type} weights take; "
+            "pass a.astype('float32')"
         )
     result = promote(a_type, b_type)
     if result.is_float:
@@ -80,9 +81,11 @@ def resolve_types(
         if requantize:
             raise TypeError(f"requantize needs float or 8-bit operands; these sum in {sums}")
         # A wider result is asked for so that the sums do not wrap.
-        sums = promote(sums, result) if result.bits > sums.bits or result.is_float else sums
+        wider = promote(sums, result)
         if result.is_float:
-            mode, sums = Mode.FLOAT, FLOAT64 if sums is FLOAT64 else FLOAT32
+            mode, sums = Mode.FLOAT, FLOAT64 if wider is FLOAT64 else FLOAT32
+        elif result.bits > sums.bits:
+            sums = INT64 if wider.is_float else wider
     elif not result.is_float and not requantize:
         if mode is not Mode.EXACT or options.quantize_input:
             raise TypeError(
@@ -95,7 +98,7 @@ def resolve_types(
 
     if not result.is_float and (options.alpha, options.beta) != (1, 1):
         raise ValueError(
-            f"alpha is {options.alpha} and beta is {options.beta}; for a {result} result both must be 1"
+            f"alpha is {options.alpha} and beta is {options.beta}; with a result of {result} both must be 1"
         )
     bias = _bias_stage(mode, b, result, options)
     activation = options.activation.name if options.activation else None
@@ -103,7 +106,7 @@ def resolve_types(
     plain_integer = not result.is_float and not requantize
     if plain_integer and options.activation and options.activation.name not in ("relu", "clamp"):
         raise ValueError(
-            f"activation is {options.activation.name!r}; a {result} result takes relu or clamp only"
+            f"activation is {options.activation.name!r}; a result of {result} takes relu or clamp only"
         )
 
     total = sums
@@ -161,6 +164,10 @@ def _bias_stage(mode: Mode, b: Side, result: DType, options: Options) -> Literal
         )
     if dtype.is_float or result.is_float:
         return "real"
+    if options.requantize and options.bias.bits > 60 and options.bias.array.on_host:
+        raise ValueError(
+            "bias holds a value of 2⁶⁰ or more, which could wrap; give a smaller or a float bias"
+        )
     if mode is Mode.BLOCKS or options.quantize_input or (b.scaling and b.scaling.block):
         raise TypeError(f"bias is {dtype}, but these sums have no fixed integer unit; give a float bias")
     return "sum"

@@ -115,4 +115,7 @@ def _add_requantisation(
         low, high = np.clip(np.minimum(*ends), low, high), np.clip(np.maximum(*ends), low, high)
     dtype = np.float32 if stage.rounding == "nearest_even" else np.int32
     values["low"], values["high"] = np.asarray(low, dtype), np.asarray(high, dtype)
+    # b's scale may have leading axes of size one, which the result of a vector lacks.
+    while scale.ndim and scale.shape[0] == 1:
+        scale = scale.reshape(scale.shape[1:])
     return Scaling.of(scale, np.array(stage.zero_point, np.int32))

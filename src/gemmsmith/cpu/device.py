@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, Spec, host_array
+from ..core.arrays import Array, Spec, host_array, native_copy
 from ..core.backend import Purpose
 from ..core.kernel import Kernel
 from ..core.problem import Problem
@@ -61,8 +61,7 @@ class CpuBackend(CpuTable):
         return Array(result_maker(spec.shape, spec.dtype.carrier)(), spec)
 
     def copy(self, array: Array, like: Array | None) -> Array:
-        values = array.handle
-        return host_array(values.astype(values.dtype.newbyteorder("="), order="C"), array.spec.dtype)
+        return host_array(native_copy(array.handle), array.spec.dtype)
 
     def overlaps(self, first: Array, second: Array) -> bool:
         return bool(np.may_share_memory(first.handle, second.handle, _OVERLAP_EFFORT))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..core.terms import TERM_NAMES
-from .ir import F64, I64, PTR, VOID, Field, Nested, Record, Value, Variable, call, loop, when
+from .ir import F64, I64, PTR, Field, Nested, Record, Value, Variable, loop
 
 # The arguments of a call, in order: each is an ndarray or None.
 OPERANDS = ("a", "b", "out", "task_range", "padding", "column_sums", "parameters", *TERM_NAMES)
@@ -201,8 +201,3 @@ class Work(Record):
 def entry_of(table: Value, index: Value | int) -> Value:
     pointer: Value = (table + index * 8).load(PTR)
     return pointer
-
-
-def call_if_set(function: Value, work: Work) -> None:
-    with when(function != 0):
-        call(function, VOID, work.address)

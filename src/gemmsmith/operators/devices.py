@@ -36,6 +36,16 @@ def kernels(device: Any = "cpu") -> list[Kernel]:
     return list(find_backend(device, {}).kernels())
 
 
+def canonical_name(device: Any) -> str:
+    match = _NAME.fullmatch(str(device).strip().lower())
+    if match is None:
+        raise ValueError(
+            f"device {device!r} is unknown; use 'cpu', 'opencl[:N]' or 'cuda[:N]', see gs.devices()"
+        )
+    family, index = match.groups()
+    return family if index is None or (family, int(index)) == ("cpu", 0) else f"{family}:{int(index)}"
+
+
 def find_backend(device: Any, arrays: Mapping[str, Array]) -> Backend:
     """The back end for `device`, or else for where the arrays, keyed by their argument's name, live."""
     residents = {name: array for name, array in arrays.items() if not array.on_host}
@@ -47,16 +57,11 @@ def find_backend(device: Any, arrays: Mapping[str, Array]) -> Backend:
             where = ", ".join(f"{name} is on {place}" for name, place in places.items())
             raise ValueError(f"{where}; move them to one device, or pass device= to let host arrays travel")
         device = next(iter(places.values()), "cpu")
-    match = _NAME.fullmatch(str(device).strip().lower())
-    if match is None:
-        raise ValueError(
-            f"device {device!r} is unknown; use 'cpu', 'opencl[:N]' or 'cuda[:N]', see gs.devices()"
-        )
-    family, index = match.groups()
+    family, _, index = canonical_name(device).partition(":")
     for name, array in residents.items():
         if not array.spec.device.startswith(family):
             raise ValueError(
                 f"{name} is on {array.spec.device} but the product runs on {device}; move it there"
             )
-    found: Backend = _package(family).backend(None if index is None else int(index), list(residents.values()))
+    found: Backend = _package(family).backend(int(index) if index else None, list(residents.values()))
     return found

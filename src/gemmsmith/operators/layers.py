@@ -10,18 +10,19 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from ..core.activation import Activation
-from ..core.arrays import compact, host_array
+from ..core.arrays import compact, host_array, native_copy
 from ..core.backend import Backend
 from ..core.dtypes import as_dtype
 from ..core.errors import UnsupportedError
 from ..core.options import Bias, Options, read_options
+from ..core.problem import check_requantize
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
 from ..cpu import threads
 from .devices import find_backend
 from .packed import Packed, State, as_matrix, pack_for, pack_operand
-from .product import Call, Site, choose, read_out
+from .product import Call, Site, choose, read_input, read_out
 from .replay import replay_key, unwrap_on_host
 from .window import Convolution
 
@@ -30,15 +31,17 @@ class _Layer:
     def _hold(self, weights: Packed, options: Options) -> None:
         if options.kernel is not None:
             find_kernel(weights._backend, options.kernel)
+        if options.quantize_input and weights._side.spec.dtype.bits > 8:
+            raise TypeError(f"quantize_input needs a quantised b, not {weights.dtype}; see gs.quantize")
+        if options.requantize is not None:
+            check_requantize(options.requantize, weights.shape[-1] if len(weights.shape) > 1 else 1)
         if options.bias is not None:
             values = options.bias.array.numpy()
             if values.ndim and len(weights.shape) > 1 and values.shape[-1] not in (1, weights.shape[-1]):
                 raise ValueError(
                     f"bias has shape {values.shape}; its last axis must be N = {weights.shape[-1]}, or 1"
                 )
-            snapshot = np.broadcast_to(
-                compact(values).astype(values.dtype.newbyteorder("="), "C"), values.shape
-            )
+            snapshot = np.broadcast_to(native_copy(compact(values)), values.shape)
             options = options._replace(bias=Bias.of(host_array(snapshot))._replace(convert=True))
         self._weights = weights
         self._options = options._replace(fast_math=options.fast_math or weights._fast_math)
@@ -190,7 +193,12 @@ class Gemm(_Layer):
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         weights = self._weights
         return Call(
-            weights._read_input(a, "a"), weights, read_out(out), bool(accumulate), self._options, backend
+            read_input(a, "a", weights._side),
+            weights,
+            read_out(out),
+            bool(accumulate),
+            self._options,
+            backend,
         )
 
 
@@ -249,7 +257,7 @@ class Conv2d(_Layer):
         return self._run(x, key=key if key and values.flags.c_contiguous and values.dtype.isnative else None)
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
-        array, scaling = self._weights._read_input(a, "x")
+        array, scaling = read_input(a, "x", self._weights._side)
         convolution, spec = self._convolution, array.spec
         channels = self._weights.shape[0] // (convolution.taps[0] * convolution.taps[1])
         if len(spec.shape) != 4 or spec.shape[3] != channels:
@@ -270,7 +278,7 @@ class Conv2d(_Layer):
                     )
             if spec.swapped or (channels > 1 and spec.strides[3] != spec.dtype.itemsize):
                 # Row pointers need each pixel's channels side by side.
-                array = host_array(values.astype(values.dtype.newbyteorder("="), "C"), spec.dtype, array.kind)
+                array = host_array(native_copy(values), spec.dtype, array.kind)
         return Call(
             Operand(array, scaling),
             self._weights,

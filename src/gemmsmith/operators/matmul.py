@@ -11,10 +11,12 @@ from ..core.activation import Activation
 from ..core.options import Options, read_options
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
+from ..core.rules import Side
 from ..core.selection import Explanation
 from ..cpu import threads
+from .devices import canonical_name
 from .packed import Packed
-from .product import Call, Site, choose, form_of, read_out
+from .product import Call, Site, choose, form_of, read_input, read_out
 from .replay import replay_key
 
 _SITE = Site()
@@ -93,16 +95,17 @@ def explain(
 
 
 def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any) -> Call:
+    device = None if device is None else canonical_name(device)
     right: Operand | Packed
     if isinstance(b, Packed):
-        left, right = b._read_input(a, "a"), b
+        left, right = read_input(a, "a", b._side), b
         options = options._replace(fast_math=True) if b._fast_math else options
         on_gpu = b.device != "cpu"
     else:
-        left, right = as_operand(a, "a"), as_operand(b, "b")
+        right = as_operand(b, "b")
+        # Against a plain array, a list is promoted as NumPy would.
+        left = read_input(a, "a", Side(right.spec, right.scaling)) if right.scaling else as_operand(a, "a")
         on_gpu = not left.array.on_host or device not in (None, "cpu")
     if on_gpu and options.bias:
         options = options._replace(bias=options.bias._replace(convert=True))
-    return Call(
-        left, right, read_out(out), bool(accumulate), options, None if device is None else str(device)
-    )
+    return Call(left, right, read_out(out), bool(accumulate), options, device)

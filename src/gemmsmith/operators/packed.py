@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Spec, dense_strides, host_array
 from ..core.backend import Backend, Purpose, Storage
-from ..core.dtypes import FLOAT64, as_dtype
+from ..core.dtypes import as_dtype
 from ..core.problem import check_weights
 from ..core.quantized import Operand, Quantized, Scaling, as_operand
 from ..core.rules import Side
 from ..core.selection import find_kernel
-from .devices import devices, find_backend
+from .devices import canonical_name, devices, find_backend
 
 State = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # metadata that JSON can hold, and named arrays
 
@@ -69,14 +69,9 @@ class Packed:
             return array.numpy()
         return Quantized(array.numpy(), scaling.scale, scaling.zero_point, block=scaling.block)
 
-    def _read_input(self, a: Any, argument: str) -> Operand:
-        """Read the other operand. A list of Python floats has no type of its own, so it takes float32."""
-        operand = as_operand(a, argument)
-        if isinstance(a, list | tuple) and self._side.spec.dtype is not FLOAT64:
-            dtype = self._side.spec.dtype
-            if operand.spec.dtype is FLOAT64 or dtype.is_float or self._side.scaling:
-                return Operand(host_array(operand.array.numpy().astype(np.float32)))
-        return operand
+    def _is_on(self, device: Any) -> bool:
+        """Whether `device` names these weights' place; None, and the bare family, do."""
+        return device is None or canonical_name(device) in (self.device, self.device.partition(":")[0])
 
     def _operand(self) -> Operand:
         array, scaling = self._storage.unpack()
@@ -114,9 +109,8 @@ class Packed:
             data = arrays["data"].view(dtype.numpy).reshape(shape)
         else:
             panels = Panels.restore(shape, dtype, about["block"], about["panels"], arrays)
-            data = np.broadcast_to(
-                np.zeros((), dtype.numpy), shape
-            )  # stands in while the parameters are checked
+            # This stands in for the data while the parameters are checked.
+            data = np.broadcast_to(np.zeros((), dtype.numpy), shape)
         weights: Any = data
         if "scale" in arrays or about["block"] is not None:
             weights = Quantized(data, arrays["scale"], arrays["zero_point"], block=about["block"])
@@ -126,9 +120,10 @@ class Packed:
             check_weights(side)
             if panels.weights.shifted != bool(side.scaling and side.scaling.shifted):
                 raise ValueError("the weights' zero points do not match their description")
+            saved = Packed(side, panels, find_backend("cpu", {}), fast_math)
             if panels.fits_this_cpu(fast_math):
-                return Packed(side, panels, find_backend("cpu", {}), fast_math)
-            operand = Packed(side, panels, find_backend("cpu", {}), fast_math)._operand()
+                return saved
+            operand = saved._operand()
         if device != "cpu" and device not in devices():
             warnings.warn(
                 f"these weights were on {device}, which is not here; they are now on the CPU", stacklevel=2
@@ -153,7 +148,7 @@ def pack(b: Any, *, fast_math: bool = False, device: Any = None) -> Packed:
 
 def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed:
     if isinstance(b, Packed):
-        if device is None or str(device) in (b.device, b.device.partition(":")[0]):
+        if b._is_on(device):
             return b
         return pack_operand(b._operand(), find_backend(device, {}), fast_math or b._fast_math, kernel)
     operand = as_operand(b, "b")
@@ -174,6 +169,9 @@ def as_matrix(w: Operand) -> Operand:
     scaling = w.scaling
     if scaling is not None:
         if scaling.block or any(size != 1 for p in scaling[:2] for size in p.shape[:-1]):
-            raise ValueError("w's scale or zero_point varies along K; use a scalar or (N,), without block")
+            raise ValueError(
+                "w's scale or zero_point varies along K; use a scalar or (N,), without block, as from "
+                "gs.quantize(w.reshape(-1, N), per='column').reshape(w.shape)"
+            )
         scaling = Scaling.of(scaling.scale.reshape(-1), scaling.zero_point.reshape(-1))
     return Operand(host_array(w.array.numpy().reshape(depth, filters)), scaling)

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..core.arrays import Array, Spec, as_array, dense_strides, export
+from ..core.arrays import Array, Spec, as_array, dense_strides, export, host_array, note_written
 from ..core.backend import Backend, HostPlan, Plan, Purpose, Storage
+from ..core.dtypes import FLOAT64, FLOATS
 from ..core.errors import UnsupportedError
 from ..core.geometry import Window
 from ..core.kernel import Kernel
 from ..core.options import Options
 from ..core.problem import Problem, describe, mirror
-from ..core.quantized import Operand, quantized_result
+from ..core.quantized import Operand, as_operand, quantized_result
 from ..core.rules import Mode, Side
 from ..core.selection import Explanation, find_kernel, select
 from ..core.terms import Terms, make_terms
@@ -49,6 +50,15 @@ class Call(NamedTuple):
     device: Any = None  # a name, or a back end that replaces the packed weights' own
     window: Window | None = None
 
+    def arrays(self) -> dict[str, Array]:
+        """The caller's own matrices, by argument."""
+        given = {
+            "a": self.a.array,
+            "out": self.out,
+            "b": None if isinstance(self.b, Packed) else self.b.array,
+        }
+        return {name: array for name, array in given.items() if array is not None}
+
 
 class Choice(NamedTuple):
     backend: Backend
@@ -65,6 +75,11 @@ class _Prepared(NamedTuple):
     problem: Problem
     plan: Plan | None  # None if the result is empty
     resident: bool  # nothing has to travel to the device
+
+    def serves(self, b: Operand | Packed) -> bool:
+        """Other weights of the same form may lack a second layout that these were given."""
+        has_layout = not isinstance(b, Packed) or self.problem.layout in b._variants
+        return has_layout and self.revision == self.backend.revision()
 
 
 _SHARED: dict[Hashable, _Prepared] = {}
@@ -103,7 +118,7 @@ def choose(call: Call) -> Choice:
         return Choice(backend, problem, *select(backend, problem, threads, options.kernel), threads, revision)
     except UnsupportedError:
         forced = None if options.kernel is None else find_kernel(backend, options.kernel)
-        promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER) and problem.sums is not problem.b.dtype
+        promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER)
         fitting = [k for k in ([forced] if forced else backend.kernels()) if k.takes(problem)]
         if not isinstance(b, Packed) or not fitting or not (forced or promoted):
             raise
@@ -129,21 +144,15 @@ def _side_of(b: Operand | Packed) -> Side:
 
 
 def _backend_of(call: Call) -> Backend:
-    a, b, out, _, options, device, _ = call
-    given = {
-        "a": a.array,
-        "b": None if isinstance(b, Packed) else b.array,
-        "out": out,
-        "bias": options.bias and options.bias.array,
-    }
-    arrays = {name: array for name, array in given.items() if array is not None}
+    b, bias, device = call.b, call.options.bias, call.device
+    arrays = call.arrays() | ({"bias": bias.array} if bias else {})
     if not isinstance(b, Packed):
         return find_backend(device, arrays)
     if hasattr(device, "plan"):
         replacement: Backend = device
         return replacement
     family = b.device.partition(":")[0]
-    if device is not None and str(device) not in (b.device, family):
+    if not b._is_on(device):
         raise ValueError(
             f"device is {device!r} but b was packed on {b.device}; use gs.pack(b, device={device!r})"
         )
@@ -172,7 +181,7 @@ class Site:
         (array, scaling), b, out, accumulate, _, device, window = call
         key = (array.spec, scaling and scaling.form, out and out.spec, accumulate, form, device, window)
         prepared = self._prepared.get(key)
-        if prepared is None or prepared.revision != prepared.backend.revision():
+        if prepared is None or not prepared.serves(b):
             prepared = remember(self._prepared, key, _prepare(call, key if form else (key, form_of(call))))
         backend, _, problem, plan, resident = prepared
         if out is not None and out.on_host and not out.handle.flags.writeable:
@@ -208,6 +217,8 @@ class Site:
             )
         elif result is not out:
             out.numpy()[...] = _fetched(result, problem).numpy()
+        if out is not None:
+            note_written(out, target)
         return target if terms.result is None else quantized_result(target, terms.result)
 
     def _terms_for(self, call: Call, prepared: _Prepared, like: Array | None, constant: bool) -> Terms:
@@ -247,6 +258,16 @@ def form_of(call: Call) -> tuple[Any, ...]:
     return b._form if isinstance(b, Packed) else (b.spec, b.scaling and b.scaling.form), call.options.form()
 
 
+def read_input(a: Any, argument: str, b: Side) -> Operand:
+    """A list has no type of its own, so it takes float32 against weights that are multiplied in that."""
+    operand = as_operand(a, argument)
+    if isinstance(a, list | tuple):
+        dtype = b.spec.dtype
+        if dtype in FLOATS or b.scaling or (dtype.bits <= 8 and operand.spec.dtype is FLOAT64):
+            return Operand(host_array(operand.array.numpy().astype(np.float32)))
+    return operand
+
+
 def read_out(out: Any) -> Array | None:
     if out is None:
         return None
@@ -259,22 +280,16 @@ def read_out(out: Any) -> Array | None:
 def _prepare(call: Call, key: Hashable) -> _Prepared:
     """A plan holds no weights, so a model's layers of one shape share it."""
     shared = _SHARED.get(key)
-    if shared is not None and shared.revision == shared.backend.revision():
+    if shared is not None and shared.serves(call.b):
         return shared
     backend, problem, kernel, _, threads, revision = choose(call)
-    arrays = [call.a.array, call.out, None if isinstance(call.b, Packed) else call.b.array]
-    resident = backend.device == "cpu" or not any(array.on_host for array in arrays if array)
+    resident = backend.device == "cpu" or not any(array.on_host for array in call.arrays().values())
     plan = None if problem.empty else backend.plan(problem, kernel, threads)
-    prepared = _Prepared(backend, revision, problem, plan, resident)
-    own_variant = isinstance(call.b, Packed) and problem.layout != call.b._storage.layout
-    return prepared if own_variant else remember(_SHARED, key, prepared)
+    return remember(_SHARED, key, _Prepared(backend, revision, problem, plan, resident))
 
 
 def _first_on_device(call: Call) -> Array | None:
-    for array in (call.a.array, call.out, None if isinstance(call.b, Packed) else call.b.array):
-        if array is not None and not array.on_host:
-            return array
-    return None
+    return next((array for array in call.arrays().values() if not array.on_host), None)
 
 
 def _moved(backend: Backend, array: Array, like: Array | None) -> Array:
@@ -299,7 +314,6 @@ def _separated(backend: Backend, call: Call, out: Array, like: Array | None) -> 
 
 
 def _fetched(result: Array, problem: Problem) -> Array:
-    """A host copy of a dense result on the device."""
-    values = result.handle.cpu() if result.kind == "torch" else result.handle.get()
-    fetched = as_array(values, "result")
+    """A host copy of a dense result, which a device may hold as the bits of its type."""
+    fetched = result.to_host()
     return fetched._replace(spec=fetched.spec._replace(dtype=problem.out.dtype))

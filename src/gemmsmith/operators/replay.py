@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from ..core.arrays import Array, Kind, Spec, as_array, export
+from ..core.arrays import Array, Kind, Spec, as_array, export, note_written
 from ..core.backend import Backend, Plan
 from ..core.problem import Problem
 from ..core.quantized import Operand, Quantized, Scaling, quantized_result
@@ -111,7 +111,9 @@ class Replay:
             return None
         inputs = [Array(a._data if type(a) is Quantized else a, *self._a)]
         if self._b is None:
-            weights = b._variants[self._problem.layout]
+            weights = b._variants.get(self._problem.layout)
+            if weights is None:
+                return None
         else:
             data, scaling = (b._data, b._scaling) if type(b) is Quantized else (b, None)
             inputs.append(Array(data, *self._b))
@@ -127,4 +129,6 @@ class Replay:
                 if backend.overlaps(array, result):
                     return None
         self._plan(inputs[0], weights, result, terms)
+        if out is not None:
+            note_written(result, out)
         return result.handle if self._scaling is None else quantized_result(result.handle, self._scaling)

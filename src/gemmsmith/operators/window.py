@@ -45,9 +45,14 @@ class Convolution(NamedTuple):
         return self.padding[axis][0], (padded - reach) // stride + 1
 
 
+def _both(value: Any) -> Any:
+    """A single value stands for both axes, or for both sides."""
+    return value if hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0 else (value, value)
+
+
 def _read_pair(value: Any, argument: str, least: int) -> Pair:
     try:
-        parts = [operator.index(part) for part in (value if hasattr(value, "__len__") else (value, value))]
+        parts = [operator.index(part) for part in _both(value)]
     except TypeError:
         raise TypeError(f"{argument} is {value!r}; give an integer or a pair of them") from None
     if len(parts) != 2 or min(parts) < least or max(parts) > _LARGEST:
@@ -61,7 +66,7 @@ def _read_padding(padding: Any) -> tuple[Pair, Pair] | None:
         if name not in ("same", "valid"):
             raise ValueError(f"padding is {padding!r}; use 'same', 'valid', an integer, a pair, or two pairs")
         return None if name == "same" else ((0, 0), (0, 0))
-    axes = padding if hasattr(padding, "__len__") else (padding, padding)
+    axes = _both(padding)
     if len(axes) != 2:
         raise ValueError(
             f"padding is {padding!r}; give an integer, a pair, or ((top, bottom), (left, right))"

@@ -33,7 +33,7 @@ from ..ir import (
     when,
 )
 from ..isa.base import Isa
-from ..job import Job, Work, call_if_set
+from ..job import Job, Work
 from ..system import HUGE_PAGE_ADVICE
 from ..threads import MOST_THREADS
 
@@ -181,7 +181,7 @@ def _take_part(isa: Isa, task: Function, scratch: Function, team: Team, thread: 
         give()  # the others will do its share
     work.job_address, work.operands, work.tabled, work.staged_b = job.address, team.operands, -1, -1
     float_mode = isa.enter_default_float_mode()
-    call_if_set(job.enter, work)
+    _call_if_set(job.enter, work)
     with loop(thread, thread + threads) as turn:
         share = _range_of(team, select(turn < threads, turn, turn - threads))
         with forever() as leave_if:
@@ -189,9 +189,14 @@ def _take_part(isa: Isa, task: Function, scratch: Function, team: Team, thread: 
             index = share.address_of("next").fetch_add(1)
             leave_if(index >= share.end)
             task(work.address, index, (index + 1 < share.end).to(I64))
-    call_if_set(job.leave, work)
+    _call_if_set(job.leave, work)
     if float_mode is not None:
         isa.restore_float_mode(float_mode)
+
+
+def _call_if_set(function: Value, work: Work) -> None:
+    with when(function != 0):
+        call(function, VOID, work.address)
 
 
 def _hire(pool: Pool, wanted: Value, worker: Function) -> None:
