@@ -5,6 +5,7 @@ CUDA or OpenCL and there is no such device, import a library that is not install
 """
 
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
@@ -95,8 +96,9 @@ def test_every_name_is_documented():
     sources = "".join(path.read_text("utf-8") for path in Path(gs.__file__).parent.rglob("*.py"))
     variables = re.findall(r"GEMMSMITH_[A-Z_]+", sources)
     isas = [level.isa.name for level in LEVELS]
+    options = inspect.signature(gs.matmul).parameters
     wanted = {
-        "api.md": [*gs.__all__, *gs.matmul.__kwdefaults__, *ACTIVATIONS, *isas, *variables],
+        "api.md": [*gs.__all__, *options, *ACTIVATIONS, *isas, *variables],
         "quantization.md": ROUNDINGS,
     }
     for name, words in wanted.items():
