@@ -65,3 +65,10 @@ def test_dask_as_a_script(request):
     path = request.config.rootpath / "examples" / "dask_cluster.py"
     printed = subprocess.check_output([sys.executable, path, "--rows", "5000", "--workers", "1"], text=True)
     assert "5,000 rows in 2 chunks" in printed
+
+
+def test_the_loading_benchmark(script, capsys):
+    benchmark = script("benchmarks/loading.py", "--layers", 2)
+    benchmark.RUNS = 1
+    benchmark.main()
+    assert "2 layers, 0.02 GiB" in capsys.readouterr().out
