@@ -35,7 +35,7 @@ def slab_counts(monkeypatch):
         (5, 7, 100_003, np.float32),
         (33, 1, 70_001, np.float64),
         (20, 31, 20_011, np.float16),
-        (3, 40, 40_032, ml_dtypes.bfloat16),
+        (3, 40, 40_009, ml_dtypes.bfloat16),
     ],
 )
 def test_the_whole_formula_on_a_ragged_last_slab(m, n, k, dtype, slab_counts, rng):
@@ -54,16 +54,19 @@ def test_nothing_is_read_after_an_odd_k(slab_counts):
     padded = np.full((24, k + 1), np.nan, np.float32)
     padded[:, :k] = 1
     assert (gs.matmul(padded[:, :k], np.ones((k, 32), ml_dtypes.bfloat16)) == k).all()
-    assert slab_counts
+    assert max(slab_counts) > 1
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(2, 9, 300_001), (16, 48, 30_007)])
-def test_the_same_bits_at_every_thread_count(m, n, k, slab_counts, threads, rng):
-    a, b = rng.normal(size=(m, k)).astype(np.float32), rng.normal(size=(k, n)).astype(np.float32)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [(2, 9, 300_001, np.float32), (16, 48, 30_007, np.float32), (3, 300, 8193, ml_dtypes.bfloat16)],
+)
+def test_the_same_bits_at_every_thread_count(m, n, k, dtype, slab_counts, threads, rng):
+    a, b = rng.normal(size=(m, k)).astype(np.float32), rng.normal(size=(k, n)).astype(dtype)
     results = []
     for count in (1, 3, 16):
         threads(count)
         results.append(gs.matmul(a, b))
         assert_same_bits(results[-1], results[0])
     assert max(slab_counts) > 1
-    np.testing.assert_allclose(results[0], a.astype(np.float64) @ b, atol=1e-2)
+    np.testing.assert_allclose(results[0], a.astype(np.float64) @ b.astype(np.float64), atol=1e-2)

@@ -14,7 +14,7 @@ from .layout import ceil_div
 from .machine import Cpu
 
 # All in cycles.
-_CALL, _SYNCHRONISATION = 1500, 3000
+_CALL, _SYNCHRONISATION = 1500, 6000
 _LEAST_PER_THREAD = 5000  # of work that repays another thread
 _BALANCED_TASK = 60_000  # tasks of this size let a thread that is late or slow give work away
 _LONGEST_TASK = 500_000_000  # so that Ctrl-C is noticed between slices

@@ -23,6 +23,7 @@ from .memory import result_maker
 
 _FEWEST_CORES, _MOST_SLABS = 8, 16
 _LEAST_DEPTH = 32  # of a slab, for each row; otherwise adding the slabs up costs more than they save
+_LONGEST_STEP = 8  # along K, of a float kernel that reads A in place
 _MOST_PARTIAL_BYTES = 4 << 20
 _LONG_RUN = 8192  # bytes of a row of B that a thread reads as quickly as a whole row
 _SMALL_RESULT = 4096  # elements, which are too few tiles for many threads
@@ -33,8 +34,6 @@ def count_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> int:
     if cores < _FEWEST_CORES or problem.packed or problem.batches > 1 or problem.mode is not Mode.FLOAT:
         return 1
     m, n, k = problem.m, problem.n, problem.k
-    if kernel.method != "dot" and k % kernel.tile[2]:
-        return 1  # the last slab would end within a step, and an A read in place has no padding
     row_bytes = n * problem.b.dtype.itemsize
     short_runs = kernel.method == "gemv_direct" and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
     few_tiles = m * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
@@ -53,7 +52,8 @@ def cut_into_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> Slabs | N
     count = count_slabs(cores, problem, kernel)
     if count < 2:
         return None
-    depth = round_up(ceil_div(problem.k, count), 8)
+    # If the last slab may end within a kernel's step, an odd depth has A staged, and so padded.
+    depth = round_up(ceil_div(problem.k, count), _LONGEST_STEP) + bool(problem.k % _LONGEST_STEP)
     count, sums, (m, n) = ceil_div(problem.k, depth), problem.sums, (problem.m, problem.n)
     size = sums.itemsize
     slabs, rows = Walk.over([(count, m * n * size)]), Walk.over([(m, n * size)])
