@@ -38,7 +38,7 @@ def test_a_full_card_shows_no_race(kernel, card, torch, whole):
     dtype = {"s8": torch.int8, "f1": torch.float16}.get(family[:2], torch.float32)
     a, w = whole(size, size, dtype=dtype), whole(size, size, dtype=dtype)
     weights = [w]
-    if kernel.method.value == "decoding":
+    if family in ("f16w", "f32w", "s8w4", "s8b"):
         levels = w.to(torch.int8).cpu().numpy()
         block = None if family == "s8w4" else 32
         kinds = [ml_dtypes.int4] if family == "s8w4" else [ml_dtypes.int4, np.int8]

@@ -78,12 +78,15 @@ def test_packing_keeps_the_weights(dtype, shape, place, rng):
     np.testing.assert_array_equal(packed.unpack(), data, strict=True)
 
 
-def test_block_parameters_survive_pickling(place, rng, monkeypatch):
+def test_layers_survive_pickling_and_saving(place, rng, monkeypatch, tmp_path):
     monkeypatch.setattr("gemmsmith.cuda.devices", lambda: [place.device])
     weights = gs.quantize(rng.normal(size=(100, 19)).astype(np.float32), "uint4", block=64)
-    restored = pickle.loads(pickle.dumps(gs.Gemm(weights, device=place.device))).weights
-    assert restored.device == place.device
-    np.testing.assert_array_equal(restored.unpack().dequantize(), weights.dequantize())
+    layer, x = gs.Gemm(weights, bias=whole(rng, 19), device=place.device), whole(rng, 3, 100)
+    gs.save(tmp_path / "layer", layer)
+    for restored in (pickle.loads(pickle.dumps(layer)), gs.load(tmp_path / "layer")):
+        assert restored.weights.device == place.device
+        np.testing.assert_array_equal(restored.weights.unpack().dequantize(), weights.dequantize())
+        np.testing.assert_array_equal(restored(x), layer(x))
 
 
 def test_refusals(emulated):
