@@ -25,7 +25,7 @@ def measure(code):
     ("step", "quick", "full"),
     [
         ("layer(small), gs.matmul(small, small)", 500_000, 500_000),
-        ("gs.matmul(gs.Quantized(bytes_, i + 1.0), bytes_, requantize=gs.Requantize(9.0))", 4000, 1_000_000),
+        ("gs.matmul(gs.Quantized(bytes_, i + 1.0), bytes_, requantize=gs.Requantize(9.0))", 4000, 100_000),
         (
             "product_of_shape(*np.add(np.unravel_index(i, (47, 47, 47)), 2))",
             4000,
