@@ -72,12 +72,13 @@ def compute_library_mismatches(names):
     return runs, wrong
 
 
-def rows_alone_and_together(dtype, fast_math):
-    """A layer's kernel and result for its last row, alone and among many."""
+def last_rows(dtype, fast_math):
+    """The last row of a layer's result, from each kernel that it may choose for some number of rows."""
     rng = np.random.default_rng(0)
-    a, b = rng.normal(size=(40, 135)).astype(np.float32), rng.normal(size=(135, 300)).astype(dtype)
-    layer = gs.Gemm(b, fast_math=fast_math, bias=rng.normal(size=300).astype(np.float32))
-    return [(layer.explain(rows).chosen, layer(rows)[-1]) for rows in (a[-1:], a)]
+    a, b = rng.normal(size=(19, 135)).astype(np.float32), rng.normal(size=(135, 300)).astype(dtype)
+    weights, bias = gs.pack(b, fast_math=fast_math), rng.normal(size=300).astype(np.float32)
+    names = [name for name, rejected, _ in gs.explain(a, weights, bias=bias).candidates if not rejected]
+    return [gs.matmul(a, weights, bias=bias, kernel=name)[-1] for name in names]
 
 
 def product_under_another_rounding_mode():

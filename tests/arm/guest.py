@@ -10,6 +10,8 @@ from tests.arm import checks
 
 def serve(host):
     def compile_on_host(unit):
+        if not unit.isa.architecture:  # the host would take "any" to mean its own
+            return checks.compiled_here(unit)
         host.send(("compile", unit))
         return host.recv()
 

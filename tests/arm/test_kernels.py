@@ -65,9 +65,10 @@ def test_compute_librarys_bits(model, on_arm, exhaustive):
 @each_model
 @pytest.mark.parametrize(("dtype", "fast_math"), [("float32", False), ("float32", True), ("float16", False)])
 def test_a_row_has_the_same_bits_from_each_kernel(model, dtype, fast_math, on_arm):
-    (few_rows, alone), (many_rows, together) = on_arm(checks.rows_alone_and_together, dtype, fast_math)
-    assert few_rows != many_rows
-    assert_same_bits(alone, together)
+    first, *others = on_arm(checks.last_rows, dtype, fast_math)
+    assert others
+    for other in others:
+        assert_same_bits(other, first)
 
 
 @each_model
