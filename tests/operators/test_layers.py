@@ -132,7 +132,11 @@ def test_one_quantised_layer_takes_float_and_quantised_input(a, b):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_packed_floats_are_compact(shape, dtype):
     weights = np.ones(shape, dtype)
-    assert gs.pack(weights).nbytes <= 1.1 * weights.nbytes
+    packed = gs.pack(weights)
+    # AMX reads bfloat16 in whole tiles, so there K counts in multiples of 32.
+    depth = packed._storage.layout.padded_depth(shape[0]) if dtype == "bfloat16" else shape[0]
+    assert depth < shape[0] + 32
+    assert packed.nbytes <= 1.1 * weights.nbytes * depth / shape[0]
 
 
 @pytest.mark.parametrize("shape", [(256, 256), (769, 300), (1001, 1001)])
