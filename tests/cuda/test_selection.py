@@ -32,12 +32,13 @@ def test_names_are_unique_and_ampere_has_every_family():
 def test_tiles_follow_the_shape(emulated):
     emulated.backend.card = H100
 
-    def tile(m, n, k):
-        chosen = gs.explain(blank(m, k), blank(k, n), device="cuda").chosen
+    def tile(m, n, k, dtype=np.float16):
+        chosen = gs.explain(blank(m, k, dtype=dtype), blank(k, n, dtype=dtype), device="cuda").chosen
         return next(kernel.tile for kernel in TABLE if kernel.name == chosen)
 
     assert tile(1, 8192, 4096)[0] == 16
     assert min(tile(6000, 6000, 6000)[:2]) == 128
+    assert tile(6000, 6000, 6000, np.float32)[0] == 64
     assert tile(100_000, 48, 512)[1] == 64
 
 

@@ -11,6 +11,7 @@ from .cards import Card
 from .regions import ceil_div
 from .schedule import cut, passes
 from .table import CudaKernel, Method
+from .weights import K_CONTIGUOUS
 
 _PARTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128)
 _MOST_SPLIT_TILES = 8  # for each processor; past this there is no idle one left for a cut to fill
@@ -23,6 +24,7 @@ _CACHE_BYTES_A_CYCLE = 68.1  # for each processor, with all of them reading L2
 _PARTS_BYTES_A_CYCLE = 10.2
 _SCALAR_STORE_CYCLES = 0.254  # for each element of a result whose rows are not whole vectors
 _MISSING_LINE_CYCLES = 1.34  # the copy engine is slow to fill in the rows of a tile that lie past the edge
+_CONFLICT_EFFORT = 3.0  # plain multiply-adds on weights that were laid out for tensor cores
 _BYTE_EFFORT = 1.62  # decoding 8-bit weights, beside 4-bit ones
 # Tensor cores beside Hopper's, by NVIDIA's figures; consumer cards have the default.
 _TENSOR_RATES = {80: 0.5, 90: 1.0, 100: 1.0}
@@ -72,6 +74,8 @@ def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int
     rounds, rest = divmod(ceil_div(tiles, card.processors), speed.programs)
     rate = 1.0 if kernel.family in ("f32", "f32w") else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
     effort = _BYTE_EFFORT if kernel.method is Method.DECODING and problem.b.dtype.bits == 8 else 1.0
+    if kernel.family == "f32" and problem.fast_math and problem.layout == K_CONTIGUOUS:
+        effort = _CONFLICT_EFFORT
     finishing = speed.tile
     if parts == 1 and n * problem.out.dtype.itemsize % 16:
         finishing += int(_SCALAR_STORE_CYCLES * tiling.rows * tiling.columns)
