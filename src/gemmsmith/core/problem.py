@@ -140,7 +140,7 @@ def describe(
 
 
 def mirror(problem: Problem) -> Problem:
-    """Dᵀ = Bᵀ·Aᵀ, with the operands exchanged, if that turns a few columns into a few rows of a plain product.
+    """Dᵀ = Bᵀ·Aᵀ, with the operands exchanged, if that turns a few columns into a few rows.
 
     Kernels put columns in their lanes, so they read a matrix far quicker as `b` than as `a`.
     """

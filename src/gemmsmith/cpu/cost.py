@@ -119,7 +119,7 @@ class Cost:
         return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
 
     def _reading_in_place(self, strips: int, columns: int, fetching: float) -> float:
-        """Each row of an unpacked B is on a line and perhaps a page of its own, and few cache sets hold them."""
+        """Each row of an unpacked B has a line and perhaps a page of its own, in few cache sets."""
         blocking = self._blocking
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
