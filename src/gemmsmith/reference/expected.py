@@ -26,6 +26,9 @@ class Expected:
     @classmethod
     def within(cls, value: Array, error: Array, dtype: np.dtype[Any]) -> "Expected":
         """A float result computed to within `error`, then rounded to `dtype`."""
+        if dtype.itemsize == 2:
+            # float64 may be narrowed by way of float32, which can turn a near tie into a tie.
+            error = error + 2.0**-24 * np.where(np.isfinite(value), np.abs(value), 0)
         # Rounding keeps order, so the rounded ends hold every rounded value between them.
         low, high = (
             np.asarray(end).astype(dtype).astype(np.float64) for end in (value - error, value + error)
