@@ -10,6 +10,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import reference
+from gemmsmith.cpu.layout import Layout
 from tests.support import assert_right, assert_same_bits
 
 WEIGHTS = {
@@ -134,7 +135,9 @@ def test_packed_floats_are_compact(shape, dtype):
     weights = np.ones(shape, dtype)
     packed = gs.pack(weights)
     # AMX reads bfloat16 in whole tiles, so there K counts in multiples of 32.
-    depth = packed._storage.layout.padded_depth(shape[0]) if dtype == "bfloat16" else shape[0]
+    layout = packed._storage.layout
+    assert isinstance(layout, Layout)
+    depth = layout.padded_depth(shape[0]) if dtype == "bfloat16" else shape[0]
     assert depth < shape[0] + 32
     assert packed.nbytes <= 1.1 * weights.nbytes * depth / shape[0]
 
