@@ -134,6 +134,8 @@ def test_one_quantised_layer_takes_float_and_quantised_input(a, b):
 def test_packed_floats_are_compact(shape, dtype):
     weights = np.ones(shape, dtype)
     packed = gs.pack(weights)
+    layout = packed._storage.layout
+    assert isinstance(layout, Layout)
     # AMX reads bfloat16 in whole tiles, so there K counts in multiples of 32.
     layout = packed._storage.layout
     assert isinstance(layout, Layout)
