@@ -137,8 +137,6 @@ def test_packed_floats_are_compact(shape, dtype):
     layout = packed._storage.layout
     assert isinstance(layout, Layout)
     # AMX reads bfloat16 in whole tiles, so there K counts in multiples of 32.
-    layout = packed._storage.layout
-    assert isinstance(layout, Layout)
     depth = layout.padded_depth(shape[0]) if dtype == "bfloat16" else shape[0]
     assert depth < shape[0] + 32
     assert packed.nbytes <= 1.1 * weights.nbytes * depth / shape[0]
