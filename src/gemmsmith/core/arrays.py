@@ -150,7 +150,7 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
             raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")
         tensor = tensor.resolve_neg()
     if tensor.is_cpu:
-        values = (tensor.view(torch.uint16) if dtype is BFLOAT16 else tensor).numpy()
+        values = tensor_values(torch, tensor)
         return Array(values, Spec(values.shape, values.strides, dtype), "torch")
     if not tensor.is_cuda:
         raise ValueError(f"{argument} is on torch's device {tensor.device}; move it to the CPU or to CUDA")
@@ -166,18 +166,27 @@ def export(array: Array, kind: Kind) -> Any:
         return array.handle
     if kind != "torch":
         return array.numpy() if array.spec.shape else array.numpy()[()]
+    return tensor_of(array.handle, array.spec.dtype)
+
+
+def tensor_values(torch: Any, tensor: Any) -> NDArray[Any]:
+    """A CPU tensor's memory. NumPy carries the bits of bfloat16 as integers."""
+    values: NDArray[Any] = (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+    return values
+
+
+def tensor_of(values: NDArray[Any], dtype: DType) -> Any:
     torch = sys.modules["torch"]
-    if array.spec.dtype is BFLOAT16:
-        return torch.from_numpy(array.handle.view(np.uint16)).view(torch.bfloat16)
-    return torch.from_numpy(array.handle)
+    if dtype is BFLOAT16:
+        return torch.from_numpy(values.view(dtype.carrier)).view(torch.bfloat16)
+    return torch.from_numpy(values)
 
 
-def note_written(out: Array, given: Any) -> None:
+def note_written(out: Any) -> None:
     """Tell autograd, which could not otherwise notice that a tensor it has saved has changed."""
-    if out.kind == "torch":
-        torch = sys.modules["torch"]
-        if isinstance(given, torch.Tensor):
-            torch.autograd.graph.increment_version(given)
+    torch = None if type(out) is np.ndarray else sys.modules.get("torch")
+    if torch is not None and isinstance(out, torch.Tensor):
+        torch.autograd.graph.increment_version(out)
 
 
 def native_copy(values: NDArray[Any]) -> NDArray[Any]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
-from .arrays import Array, Spec
+from .arrays import Array, Kind, Spec
 from .kernel import Kernel
 from .problem import Problem
 from .quantized import Operand
@@ -41,12 +41,14 @@ class Plan(Protocol):
         """Every array is on the device, `out` is not empty and overlaps no input, and K may be 0."""
 
 
-@runtime_checkable
 class HostPlan(Protocol):
-    """A plan that can skip every step but the product, for calls too small to afford them."""
+    """The CPU's plan, which can skip every step but the product, for calls too small to afford them."""
 
-    def bind(self, b: Storage | None, terms: Mapping[str, Array]) -> Callable[..., Any]:
-        """A function from the ndarray `a`, and `b` unless that is packed, to a new result."""
+    def bind(self, b: Storage | None, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
+        """A function from the ndarray `a`, and `b` unless that is packed, to a new result for `kind`."""
+
+    def bind_terms(self, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
+        """Likewise from `a`, `b`, `out` or None, and a bias if `terms` lacks the one that is needed."""
 
 
 class Backend(Table, Protocol):

@@ -74,7 +74,9 @@ def make_terms(epilogue: Epilogue, a: Scaling | None, b: Scaling | None, options
 def _in_working_type(bias: Bias, epilogue: Epilogue) -> Array:
     dtype = epilogue.total if epilogue.bias == "sum" else real_working_type(epilogue)
     spec = bias.array.spec
-    if not bias.array.on_host or (spec.dtype is dtype and not spec.swapped and not bias.convert):
+    # A 16-bit result goes through the output stage, which widens a bias of that type for nothing.
+    ready = spec.dtype is dtype or (spec.dtype is epilogue.result and spec.dtype.is_float)
+    if not bias.array.on_host or (ready and not spec.swapped and not bias.convert):
         return bias.array
     values = compact(bias.array.numpy())
     if values.size > _SMALL_BIAS and not bias.convert:

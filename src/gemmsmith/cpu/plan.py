@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Array
+from ..core.arrays import Array, Kind
 from ..core.backend import Storage
 from ..core.geometry import Access, Walk
 from ..core.problem import Problem
@@ -57,9 +57,8 @@ class CpuPlan:
         matrix, *rest = self._constants(b, terms)
         self._launch(a.handle, matrix, out.handle, *rest)
 
-    def bind(self, b: Storage | None, terms: Mapping[str, Array]) -> Callable[..., Any]:
-        launch, result = self._launch, self._problem.result
-        new_result = result_maker(result.shape, result.dtype.numpy)
+    def bind(self, b: Storage | None, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
+        launch, new_result = self._launch, self._result_maker(kind)
         matrix, *rest = self._constants(b, terms)
 
         def with_packed_b(a: NDArray[Any]) -> NDArray[Any]:
@@ -73,6 +72,25 @@ class CpuPlan:
             return out
 
         return with_plain_b if b is None else with_packed_b
+
+    def bind_terms(self, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
+        launch, new_result, packed = self._launch, self._result_maker(kind), self._problem.packed
+        _, _, padding, _, _, *named = self._constants(None, terms)
+        own_bias, *others = named or [None]
+
+        def run(a: NDArray[Any], b: Any, out: NDArray[Any] | None, bias: NDArray[Any] | None) -> NDArray[Any]:
+            out, bias = new_result() if out is None else out, own_bias if bias is None else bias
+            if packed:
+                launch(a, b.data, out, None, padding, b.column_sums, b.parameters, bias, *others)
+            else:
+                launch(a, b, out, None, padding, None, None, bias, *others)
+            return out
+
+        return run
+
+    def _result_maker(self, kind: Kind) -> Callable[[], NDArray[Any]]:
+        shape, dtype = self._problem.result.shape, self._problem.result.dtype
+        return result_maker(shape, dtype.carrier if kind == "torch" else dtype.numpy)
 
     def _constants(
         self, b: Operand | Storage | None, terms: Mapping[str, Array]

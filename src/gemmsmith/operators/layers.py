@@ -10,7 +10,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from ..core.activation import Activation
-from ..core.arrays import compact, host_array, native_copy
+from ..core.arrays import Spec, compact, host_array, native_copy
 from ..core.backend import Backend
 from ..core.dtypes import as_dtype
 from ..core.errors import UnsupportedError
@@ -20,10 +20,11 @@ from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
 from ..cpu import threads
+from .call import Call, read_input, read_out
+from .choice import choose
 from .devices import find_backend
 from .packed import Packed, State, as_matrix, pack_for, pack_operand
-from .product import Call, Site, choose, read_input, read_out
-from .replay import replay_key, unwrap_on_host
+from .product import Site
 from .window import Convolution
 
 
@@ -62,9 +63,10 @@ class _Layer:
         accumulate: bool = False,
         backend: Backend | None = None,
         key: Hashable = None,
+        bare: bool = False,
     ) -> Any:
         """The general call. `backend` stands in for the CPU, to run on another library's threads."""
-        return self._site.run(self._read_call(a, out, accumulate, backend), None, out, key)
+        return self._site.run(self._read_call(a, out, accumulate, backend), None, out, key, bare)
 
     def explain(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Explanation:
         """Which kernel this call would run, and why not the others. It runs nothing."""
@@ -181,13 +183,8 @@ class Gemm(_Layer):
         if type(a) is ndarray and out is None and accumulate is False:
             key = (a.shape, a.strides, a.dtype, threads.requested)
             shortcut = self._shortcuts.get(key)
-            return self._run(a, key=key) if shortcut is None else shortcut(a)
-        if out is None and accumulate is False and (unwrapped := unwrap_on_host(a)):
-            shortcut = self._shortcuts.get(unwrapped[0])
-            return self._run(a, key=unwrapped[0]) if shortcut is None else shortcut(unwrapped[1])
-        mark = replay_key(a, None, None, out, accumulate)
-        replay = self._shortcuts.get(mark)
-        result = None if replay is None else replay(a, self._weights, None, out)
+            return self._run(a, key=key, bare=True) if shortcut is None else shortcut(a)
+        mark, result = self._site.repeat(a, None, None, out, accumulate, self._weights)
         return self._run(a, out, accumulate, key=mark) if result is None else result
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
@@ -200,6 +197,11 @@ class Gemm(_Layer):
             self._options,
             backend,
         )
+
+
+def _has_adjacent_channels(x: Spec) -> bool:
+    """Row pointers need each pixel's channels side by side."""
+    return not x.swapped and (x.shape[3:] in ((0,), (1,)) or x.strides[3:] == (x.dtype.itemsize,))
 
 
 class Conv2d(_Layer):
@@ -242,19 +244,20 @@ class Conv2d(_Layer):
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
 
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
-        if out is not None or accumulate is not False:
-            return self._run(x, out, accumulate)
         key: Hashable
-        values: Any
-        if type(x) is ndarray:
-            key, values = (x.shape, x.strides, x.dtype, threads.requested), x
+        bare = type(x) is ndarray and out is None and accumulate is False
+        if bare:
+            key = (x.shape, x.strides, x.dtype, threads.requested)
+            shortcut = self._shortcuts.get(key)
+            result = None if shortcut is None else shortcut(x)
         else:
-            key, values = unwrap_on_host(x) or (None, None)
-        shortcut = self._shortcuts.get(key)
-        if shortcut is not None:
-            return shortcut(values)
-        # Any other input may be copied first, which a shortcut would skip.
-        return self._run(x, key=key if key and values.flags.c_contiguous and values.dtype.isnative else None)
+            key, result = self._site.repeat(x, None, None, out, accumulate, self._weights)
+        if result is not None:
+            return result
+        # An input that is copied first gets no shortcut, which would skip that.
+        if key is not None and not _has_adjacent_channels(as_operand(x, "x").spec):
+            key = None
+        return self._run(x, out, accumulate, key=key, bare=bare)
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         array, scaling = read_input(a, "x", self._weights._side)
@@ -276,8 +279,7 @@ class Conv2d(_Layer):
                     return Call(
                         pixels, self._weights, read_out(out), bool(accumulate), self._options, backend
                     )
-            if spec.swapped or (channels > 1 and spec.strides[3] != spec.dtype.itemsize):
-                # Row pointers need each pixel's channels side by side.
+            if not _has_adjacent_channels(spec):
                 array = host_array(native_copy(values), spec.dtype, array.kind)
         return Call(
             Operand(array, scaling),

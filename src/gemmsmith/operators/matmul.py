@@ -14,10 +14,11 @@ from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
 from ..cpu import threads
+from .call import Call, form_of, read_input, read_out
+from .choice import choose
 from .devices import canonical_name
 from .packed import Packed
-from .product import Call, Site, choose, form_of, read_input, read_out
-from .replay import replay_key
+from .product import Site
 
 _SITE = Site()
 _SHORTCUTS = _SITE.shortcuts
@@ -47,27 +48,27 @@ def matmul(
     A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
     """
     key: Hashable = None
-    if (
+    bare = (
         type(a) is type(b) is ndarray
         and requantize is out is activation is bias is quantize_input is out_dtype is kernel is device is None
         and alpha is beta is _ONE
         and accumulate is fast_math is False
-    ):
+    )
+    if bare:
         key = (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, threads.requested)
         shortcut = _SHORTCUTS.get(key)
         if shortcut is not None:
             return shortcut(a, b)
-    elif type(a) is not ndarray and type(alpha) in _NUMBERS and type(beta) in _NUMBERS:
+    elif type(alpha) in _NUMBERS and type(beta) in _NUMBERS and b is not None:
         settings = (accumulate, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input)
-        key = replay_key(a, b, bias, out, (settings, kernel, device))
-        replay = _SHORTCUTS.get(key)
-        if replay is not None and (result := replay(a, b, bias, out)) is not None:
+        key, result = _SITE.repeat(a, b, bias, out, (settings, kernel, device))
+        if result is not None:
             return result
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )
     call = _read_call(a, b, out, accumulate, options, device)
-    return _SITE.run(call, form_of(call), out, key)
+    return _SITE.run(call, form_of(call), out, key, bare)
 
 
 def explain(

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
-
-from ..core.arrays import Array, Spec, as_array, dense_strides, export, host_array, note_written
-from ..core.backend import Backend, HostPlan, Plan, Purpose, Storage
-from ..core.dtypes import FLOAT64, FLOATS
-from ..core.errors import UnsupportedError
-from ..core.geometry import Window
-from ..core.kernel import Kernel
-from ..core.options import Options
-from ..core.problem import Problem, describe, mirror
-from ..core.quantized import Operand, as_operand, quantized_result
-from ..core.rules import Mode, Side
-from ..core.selection import Explanation, find_kernel, select
+from ..core.arrays import Array, export, note_written
+from ..core.backend import Backend, HostPlan, Plan, Storage
+from ..core.problem import Problem
+from ..core.quantized import Operand, quantized_result
+from ..core.rules import Mode
 from ..core.terms import Terms, make_terms
-from .devices import find_backend
+from .call import Call, form_of, side_of
+from .choice import choose
+from .host_replay import HostReplay, read_host_call
 from .packed import Packed
-from .replay import HostKey, Replay, wrapping
+from .replay import Replay, replay_key
 
 _PLANS_KEPT = 256
 _TERMS_KEPT = 8
@@ -37,36 +31,6 @@ def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int 
         cache.clear()
     cache[key] = value
     return value
-
-
-class Call(NamedTuple):
-    """The arguments of one call, read but not yet checked against each other."""
-
-    a: Operand
-    b: Operand | Packed
-    out: Array | None
-    accumulate: bool
-    options: Options
-    device: Any = None  # a name, or a back end that replaces the packed weights' own
-    window: Window | None = None
-
-    def arrays(self) -> dict[str, Array]:
-        """The caller's own matrices, by argument."""
-        given = {
-            "a": self.a.array,
-            "out": self.out,
-            "b": None if isinstance(self.b, Packed) else self.b.array,
-        }
-        return {name: array for name, array in given.items() if array is not None}
-
-
-class Choice(NamedTuple):
-    backend: Backend
-    problem: Problem
-    kernel: Kernel
-    explanation: Explanation
-    threads: int
-    revision: Hashable
 
 
 class _Prepared(NamedTuple):
@@ -85,99 +49,37 @@ class _Prepared(NamedTuple):
 _SHARED: dict[Hashable, _Prepared] = {}
 
 
-def choose(call: Call) -> Choice:
-    """Validate a call and select its kernel, without running or moving anything."""
-    a, b, out, accumulate, options, _, window = call
-    backend = _backend_of(call)
-
-    def on_device(spec: Spec) -> Spec:
-        if spec.device != "cpu" or backend.device == "cpu":
-            return spec
-        return spec._replace(strides=dense_strides(spec.shape, spec.dtype.itemsize), swapped=False)
-
-    def pose(layout: Hashable) -> Problem:
-        side = b._side if isinstance(b, Packed) else Side(on_device(b.spec), b.scaling)
-        return describe(
-            Side(on_device(a.spec), a.scaling),
-            side,
-            out and on_device(out.spec),
-            accumulate,
-            options,
-            layout,
-            window,
-        )
-
-    revision, threads = backend.revision(), backend.threads()
-    problem = pose(b._storage.layout if isinstance(b, Packed) else None)
-    if out is not None and out.spec != problem.result and window is None:
-        # The device gets a dense stand-in, but the caller's own `out` must not overlap itself either.
-        describe(Side(a.spec, a.scaling), _side_of(b), out.spec, accumulate, options)
-    if backend.device == "cpu" and options.kernel is None:
-        problem = mirror(problem)
-    try:
-        return Choice(backend, problem, *select(backend, problem, threads, options.kernel), threads, revision)
-    except UnsupportedError:
-        forced = None if options.kernel is None else find_kernel(backend, options.kernel)
-        promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER)
-        fitting = [k for k in ([forced] if forced else backend.kernels()) if k.takes(problem)]
-        if not isinstance(b, Packed) or not fitting or not (forced or promoted):
-            raise
-    # A named kernel, or an `a` that promotes the weights to a wider type, can need a second layout.
-    for storage in [*b._variants.values(), None]:
-        variant = storage or backend.pack(b._operand(), Purpose(options.fast_math, forced, problem))
-        problem = pose(variant.layout)
-        try:
-            choice = Choice(
-                backend, problem, *select(backend, problem, threads, options.kernel), threads, revision
-            )
-        except UnsupportedError:
-            if storage is None:
-                raise
-        else:
-            break
-    b._variants.setdefault(variant.layout, variant)
-    return choice
-
-
-def _side_of(b: Operand | Packed) -> Side:
-    return b._side if isinstance(b, Packed) else Side(b.spec, b.scaling)
-
-
-def _backend_of(call: Call) -> Backend:
-    b, bias, device = call.b, call.options.bias, call.device
-    arrays = call.arrays() | ({"bias": bias.array} if bias else {})
-    if not isinstance(b, Packed):
-        return find_backend(device, arrays)
-    if hasattr(device, "plan"):
-        replacement: Backend = device
-        return replacement
-    family = b.device.partition(":")[0]
-    if not b._is_on(device):
-        raise ValueError(
-            f"device is {device!r} but b was packed on {b.device}; use gs.pack(b, device={device!r})"
-        )
-    for name, array in arrays.items():
-        if not array.on_host and (
-            not array.spec.device.startswith(family) or find_backend(None, {name: array}) is not b._backend
-        ):
-            raise ValueError(
-                f"{name} is on {array.spec.device} but the weights are on {b.device}, or in another context; "
-                f"pack them where {name} lives"
-            )
-    return b._backend
-
-
 class Site:
     """A place that calls come from, such as one layer, with the plans and terms that it has needed."""
 
     def __init__(self) -> None:
         self._prepared: dict[Hashable, _Prepared] = {}
         self._terms: dict[Hashable, Terms] = {}
-        # Keyed by the caller, for plain ndarrays without `out`, and by `replay_key`.
         self.shortcuts: dict[Hashable, Callable[..., Any]] = {}
 
-    def run(self, call: Call, form: Hashable, target: Any, shortcut_key: Hashable = None) -> Any:
-        """Compute a call. `form` is `form_of(call)`, or None if `b` and the options never change here."""
+    def repeat(
+        self, a: Any, b: Any, bias: Any, out: Any, options: Hashable, weights: Packed | None = None
+    ) -> tuple[Hashable, Any]:
+        """The key of a call, and its result if a shortcut served. A layer gives `weights` instead of `b`."""
+        key, arrays = read_host_call(a, b, bias, out, options, weights)
+        if arrays is None:
+            key = replay_key(a, b, bias, out, options)
+        try:
+            shortcut = self.shortcuts.get(key)
+        except TypeError:  # an option that cannot be hashed, which the long way will name or read
+            return None, None
+        if shortcut is None:
+            return key, None
+        return key, shortcut(a, weights or b, bias, out) if arrays is None else shortcut(arrays, out)
+
+    def run(
+        self, call: Call, form: Hashable, target: Any, shortcut_key: Hashable = None, bare: bool = False
+    ) -> Any:
+        """Compute a call, and leave a shortcut for the next with the same key.
+
+        `form` is `form_of(call)`, or None if `b` and the options never change here. The shortcut is a
+        `Replay`, a `HostReplay` or, if `bare`, a function from the operands' ndarrays to a new one.
+        """
         (array, scaling), b, out, accumulate, _, device, window = call
         key = (array.spec, scaling and scaling.form, out and out.spec, accumulate, form, device, window)
         prepared = self._prepared.get(key)
@@ -203,14 +105,10 @@ class Site:
             if not resident and isinstance(weights, Operand):
                 weights = weights._replace(array=_moved(backend, weights.array, like))
             plan(array if resident else _moved(backend, array, like), weights, result, terms.arrays)
-            if shortcut_key is not None and problem.result.shape and isinstance(plan, HostPlan):
-                bound = plan.bind(None if isinstance(weights, Operand) else weights, terms.arrays)
-                kind = array.kind if isinstance(shortcut_key, HostKey) else "numpy"
-                remember(self.shortcuts, shortcut_key, wrapping(bound, problem.result, kind, terms.result))
-            elif shortcut_key is not None and resident and not array.on_host:
-                bias = call.options.bias and call.options.bias.array
-                replay = Replay(backend, problem, plan, terms, array, b, bias, result)
-                remember(self.shortcuts, shortcut_key, replay.__call__)
+            if shortcut_key is not None:
+                shortcut = _shortcut(call, prepared, terms, result, form is None, bare)
+                if shortcut is not None:
+                    remember(self.shortcuts, shortcut_key, shortcut)
         if out is None:
             target = export(
                 result if resident or not array.on_host else _fetched(result, problem), array.kind
@@ -218,11 +116,11 @@ class Site:
         elif result is not out:
             out.numpy()[...] = _fetched(result, problem).numpy()
         if out is not None:
-            note_written(out, target)
+            note_written(target)
         return target if terms.result is None else quantized_result(target, terms.result)
 
     def _terms_for(self, call: Call, prepared: _Prepared, like: Array | None, constant: bool) -> Terms:
-        a, b, options = call.a.scaling, _side_of(call.b).scaling, call.options
+        a, b, options = call.a.scaling, side_of(call.b).scaling, call.options
         epilogue = prepared.problem.epilogue
         # A bias on the device is a term as it stands, so the others need not travel again.
         bias = options.bias.array if options.bias and not options.bias.array.on_host else None
@@ -252,31 +150,6 @@ class Site:
         return Terms({**terms.arrays, "bias": bias}, terms.result) if bias and epilogue.bias else terms
 
 
-def form_of(call: Call) -> tuple[Any, ...]:
-    """The `form` for a site whose weights and options change from call to call."""
-    b = call.b
-    return b._form if isinstance(b, Packed) else (b.spec, b.scaling and b.scaling.form), call.options.form()
-
-
-def read_input(a: Any, argument: str, b: Side) -> Operand:
-    """A list has no type of its own, so it takes float32 against weights that are multiplied in that."""
-    operand = as_operand(a, argument)
-    if isinstance(a, list | tuple):
-        dtype = b.spec.dtype
-        if dtype in FLOATS or b.scaling or (dtype.bits <= 8 and operand.spec.dtype is FLOAT64):
-            return Operand(host_array(operand.array.numpy().astype(np.float32)))
-    return operand
-
-
-def read_out(out: Any) -> Array | None:
-    if out is None:
-        return None
-    array = as_array(out, "out")
-    if array.kind == "numpy" and not isinstance(out, np.ndarray) and array.handle.flags.owndata:
-        raise TypeError(f"out is a {type(out).__name__}; pass an array that can be written in place")
-    return array
-
-
 def _prepare(call: Call, key: Hashable) -> _Prepared:
     """A plan holds no weights, so a model's layers of one shape share it."""
     shared = _SHARED.get(key)
@@ -286,6 +159,31 @@ def _prepare(call: Call, key: Hashable) -> _Prepared:
     resident = backend.device == "cpu" or not any(array.on_host for array in call.arrays().values())
     plan = None if problem.empty else backend.plan(problem, kernel, threads)
     return remember(_SHARED, key, _Prepared(backend, revision, problem, plan, resident))
+
+
+def _shortcut(
+    call: Call, prepared: _Prepared, terms: Terms, result: Array, constant: bool, bare: bool
+) -> Callable[..., Any] | None:
+    """None for a call that has work to do on its arguments' values before the plan can run."""
+    backend, _, problem, plan, resident = prepared
+    a, b, bias = call.a.array, call.b, call.options.bias and call.options.bias.array
+    assert plan is not None
+    if not a.on_host:
+        return Replay(backend, problem, plan, terms, a, b, bias, result) if resident else None
+    if backend.device != "cpu" or not problem.result.shape:
+        return None
+    on_host = cast(HostPlan, plan)
+    if bare:
+        return on_host.bind(
+            b._variants[problem.layout] if isinstance(b, Packed) else None, terms.arrays, a.kind
+        )
+    if not problem.packed and problem.mode is not Mode.EXACT and (problem.block or problem.b_shifted):
+        return None  # these parameters are packed at each call, as `b` is
+    if bias and not constant:
+        if not bias.spec.dtype.is_float or terms.arrays.get("bias", bias) is not bias:
+            return None
+        terms = terms._replace(arrays={name: term for name, term in terms.arrays.items() if name != "bias"})
+    return HostReplay(problem, on_host, terms, a.kind)
 
 
 def _first_on_device(call: Call) -> Array | None:

@@ -1,19 +1,16 @@
-"""Repeating a call without reading its arguments again, which takes longer than many kernels."""
+"""Repeating a call on device arrays without reading its arguments again, which outlasts many kernels."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
-from numpy import ndarray
-
-from ..core.arrays import Array, Kind, Spec, as_array, export, note_written
+from ..core.arrays import Array, note_written
 from ..core.backend import Backend, Plan
 from ..core.problem import Problem
-from ..core.quantized import Operand, Quantized, Scaling, quantized_result
+from ..core.quantized import Operand, Quantized, quantized_result
 from ..core.terms import Terms
-from ..cpu import threads
 from .packed import Packed
 
 
@@ -26,11 +23,15 @@ def replay_key(a: Any, b: Any, bias: Any, out: Any, options: Hashable) -> Hashab
     try:
         if type(a) is Quantized and not isinstance(a._scaling.token, tuple):
             return None  # a scale for each row is new at every call
-        key = _mark(a), b is None or _mark(b), bias is None or _mark(bias), out is None or _mark(out), options
-        hash(options)
-    except (_Unrepeatable, TypeError):
+        return (
+            _mark(a),
+            b is None or _mark(b),
+            bias is None or _mark(bias),
+            out is None or _mark(out),
+            options,
+        )
+    except _Unrepeatable:
         return None
-    return key
 
 
 def _mark(value: Any) -> Hashable:
@@ -47,40 +48,6 @@ def _mark(value: Any) -> Hashable:
     elif kind.__module__ == "cupy":
         return value.shape, value.strides, value.dtype, value.device.id
     raise _Unrepeatable
-
-
-class HostKey(NamedTuple):
-    """A layer's input that is an ndarray underneath: a `Quantized` with single parameters, or a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: Any
-    scaling: Hashable
-    threads: int
-
-
-def unwrap_on_host(a: Any) -> tuple[HostKey, Any] | None:
-    """The key and the ndarray of such an input."""
-    if type(a) is Quantized:
-        values, token = a._data, a._scaling.token
-        if type(values) is ndarray and type(token) is tuple:
-            return HostKey(values.shape, values.strides, values.dtype, token, threads.requested), values
-    elif getattr(a, "is_cpu", False) and not a.requires_grad:
-        values = as_array(a, "a").handle
-        return HostKey(values.shape, values.strides, a.dtype, None, threads.requested), values
-    return None
-
-
-def wrapping(
-    bound: Callable[..., Any], result: Spec, kind: Kind, scaling: Scaling | None
-) -> Callable[..., Any]:
-    """`bound`, giving its result as a tensor or a `Quantized` where the call that it repeats did."""
-
-    def wrapped(values: Any) -> Any:
-        plain = bound(values) if kind == "numpy" else export(Array(bound(values), result), kind)
-        return plain if scaling is None else quantized_result(plain, scaling)
-
-    return bound if kind == "numpy" and scaling is None else wrapped
 
 
 class Replay:
@@ -130,5 +97,5 @@ class Replay:
                     return None
         self._plan(inputs[0], weights, result, terms)
         if out is not None:
-            note_written(result, out)
+            note_written(out)
         return result.handle if self._scaling is None else quantized_result(result.handle, self._scaling)

@@ -6,6 +6,7 @@ from typing import cast
 import torch
 
 import gemmsmith as gs
+from gemmsmith.core.arrays import tensor_values
 from gemmsmith.cpu import on_openmp_threads
 
 
@@ -14,16 +15,13 @@ def run_on_torch_threads(layer: gs.Gemm | gs.Conv2d, x: torch.Tensor) -> torch.T
     if not x.is_cpu:
         return cast(torch.Tensor, layer(x))
     dtype, threads = x.dtype, torch.get_num_threads()
-    # NumPy carries the bits of bfloat16 as integers.
-    values = (x.view(torch.uint16) if dtype is torch.bfloat16 else x).numpy()
+    values = tensor_values(torch, x)
     # A forked child has no OpenMP threads, and must not reuse its parent's call.
     key = (values.shape, values.strides, dtype, threads, os.getpid())
     shortcut = layer._shortcuts.get(key)
     if shortcut is None:
         if layer.weights.device != "cpu":
             raise ValueError(f"x is on the CPU but the layer is on {layer.weights.device}; move x there")
-        return cast(torch.Tensor, layer._run(x, backend=on_openmp_threads(threads), key=key))
-    result = shortcut(values)
-    if result.dtype.kind == "f":
-        return torch.from_numpy(result)
-    return torch.from_numpy(result.view("uint16")).view(torch.bfloat16)
+        return cast(torch.Tensor, layer._run(x, backend=on_openmp_threads(threads), key=key, bare=True))
+    result = torch.from_numpy(shortcut(values))
+    return result.view(torch.bfloat16) if result.dtype is torch.uint16 else result

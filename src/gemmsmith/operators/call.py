@@ -1,0 +1,65 @@
+"""The arguments of a call, as the operators read them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.arrays import Array, as_array, host_array
+from ..core.dtypes import FLOAT64, FLOATS
+from ..core.geometry import Window
+from ..core.options import Options
+from ..core.quantized import Operand, as_operand
+from ..core.rules import Side
+from .packed import Packed
+
+
+class Call(NamedTuple):
+    """The arguments of one call, read but not yet checked against each other."""
+
+    a: Operand
+    b: Operand | Packed
+    out: Array | None
+    accumulate: bool
+    options: Options
+    device: Any = None  # a name, or a back end that replaces the packed weights' own
+    window: Window | None = None
+
+    def arrays(self) -> dict[str, Array]:
+        """The caller's own matrices, by argument."""
+        given = {
+            "a": self.a.array,
+            "out": self.out,
+            "b": None if isinstance(self.b, Packed) else self.b.array,
+        }
+        return {name: array for name, array in given.items() if array is not None}
+
+
+def side_of(b: Operand | Packed) -> Side:
+    return b._side if isinstance(b, Packed) else Side(b.spec, b.scaling)
+
+
+def form_of(call: Call) -> tuple[Any, ...]:
+    """The `form` for a site whose weights and options change from call to call."""
+    b = call.b
+    return b._form if isinstance(b, Packed) else (b.spec, b.scaling and b.scaling.form), call.options.form()
+
+
+def read_input(a: Any, argument: str, b: Side) -> Operand:
+    """A list has no type of its own, so it takes float32 against weights that are multiplied in that."""
+    operand = as_operand(a, argument)
+    if isinstance(a, list | tuple):
+        dtype = b.spec.dtype
+        if dtype in FLOATS or b.scaling or (dtype.bits <= 8 and operand.spec.dtype is FLOAT64):
+            return Operand(host_array(operand.array.numpy().astype(np.float32)))
+    return operand
+
+
+def read_out(out: Any) -> Array | None:
+    if out is None:
+        return None
+    array = as_array(out, "out")
+    if array.kind == "numpy" and not isinstance(out, np.ndarray) and array.handle.flags.owndata:
+        raise TypeError(f"out is a {type(out).__name__}; pass an array that can be written in place")
+    return array

@@ -1,0 +1,105 @@
+"""A repeated call takes a shortcut, which must notice all that the first call would."""
+
+from typing import Any
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.operators.product import Site
+
+
+def whole(rng, shape, dtype="float32"):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("columns", [1, 9])
+def test_every_array_is_read_anew_without_the_long_way(packed, columns, rng, monkeypatch):
+    for _ in range(3):
+        a, b, bias, out = (whole(rng, s) for s in ((5, 7), (7, columns), columns, (5, columns)))
+        expected = np.maximum(2 * a @ b + bias + out, 0)
+        options: dict[str, Any] = {"bias": bias, "alpha": 2, "activation": "relu", "accumulate": True}
+        assert gs.matmul(a, gs.pack(b) if packed else b, out=out, **options) is out
+        np.testing.assert_array_equal(out, expected)
+        monkeypatch.delattr(Site, "run", raising=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_tensors_take_the_shortcut_too(dtype, torch, rng, monkeypatch):
+    for _ in range(3):
+        a, b, bias = (torch.from_numpy(whole(rng, s)).to(getattr(torch, dtype)) for s in ((5, 7), (7, 9), 9))
+        torch.testing.assert_close(gs.matmul(a, b, bias=bias), a @ b + bias, rtol=0, atol=0)
+        monkeypatch.delattr(Site, "run", raising=False)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", ">f4", "int32"])
+def test_a_bias_that_needs_converting_is_converted_every_time(dtype, rng):
+    for _ in range(3):
+        a, b, bias = whole(rng, (5, 7)), whole(rng, (7, 9)), whole(rng, 9, dtype)
+        np.testing.assert_array_equal(gs.matmul(a, b, bias=bias), a @ b + bias)
+
+
+def test_an_integer_bias_that_grows_widens_the_sums():
+    a, stage = gs.Quantized(np.full((2, 4), 100, np.int8), 1.0), gs.Requantize(1000.0)
+    for size in (0, 0, 2**31 - 1):
+        result = gs.matmul(a, a.T, bias=np.full(2, size, np.int32), requantize=stage)
+        np.testing.assert_array_equal(result.data, 127 if size else 40)
+
+
+@pytest.mark.parametrize("how", [{"per": "column"}, {"block": 32}])
+@pytest.mark.parametrize("dtype", ["int8", "uint4"])
+def test_quantised_weights_keep_their_own_parameters(how, dtype, rng):
+    a = whole(rng, (3, 64))
+    weights = [gs.quantize(rng.normal(0, size, (64, 9)), dtype, **how) for size in (1, 5)]
+    for b in (*weights, *weights):
+        for given in (b, gs.pack(b)):
+            np.testing.assert_allclose(gs.matmul(a, given), a @ b.dequantize(), atol=1e-3)
+
+
+@pytest.mark.parametrize("shared", ["a", "b", "bias"])
+def test_an_out_that_has_begun_to_overlap_is_noticed(shared, rng):
+    given = {name: whole(rng, (70, 70)) for name in ("a", "b", "bias")}
+    expected = given["a"] @ given["b"] + given["bias"].T
+    for out in (np.empty((70, 70), np.float32), given[shared]):
+        gs.matmul(given["a"], given["b"], bias=given["bias"].T, out=out)
+        np.testing.assert_array_equal(out, expected)
+
+
+def test_an_out_that_has_become_read_only_is_refused(rng):
+    a, out = whole(rng, (4, 4)), np.empty((4, 4), np.float32)
+    layer = gs.Gemm(a)
+    layer(a, out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        layer(a, out=out)
+
+
+def test_autograd_is_checked_and_told_every_time(torch):
+    a, out = torch.ones(4, 4, requires_grad=True), torch.empty(4, 4)
+    with torch.no_grad():
+        for _ in range(3):
+            version = out._version
+            gs.matmul(a, a, out=out)
+            assert out._version > version
+    with pytest.raises(ValueError, match="requires gradients"):
+        gs.matmul(a, a, out=out)
+
+
+def test_a_lazily_negated_tensor_is_not_taken_for_a_plain_one(torch):
+    a = torch.ones(4, 4)
+    gs.matmul(a, a)
+    assert gs.matmul(a._neg_view(), a).eq(-4).all()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_convolution_repeats_into_out(step, rng):
+    layer = gs.Conv2d(whole(rng, (3, 3, 4, 5)), padding=1)
+    for _ in range(3):
+        x, out = whole(rng, (1, 6, 6, 4 * step))[..., ::step], np.empty((1, 6, 6, 5), np.float32)
+        np.testing.assert_array_equal(layer(x, out=out), layer(x.copy()))
