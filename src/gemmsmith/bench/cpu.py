@@ -137,9 +137,10 @@ class _Bench:
         if not (ours.right and ours.seconds and ours.weight_bytes):
             return comparison
         key = job.workload.arithmetic, job.threads
-        if key not in self._ceilings:
-            self._ceilings[key] = workers[0].ask("ceilings", *key)
-        peak, bandwidth = self._ceilings[key]
+        peak, bandwidth = self._ceilings.get(key, (0.0, 0.0))
+        if peak < shape.operations / ours.seconds:  # not measured yet, or in a slow moment
+            measured = workers[0].ask("ceilings", *key)
+            peak, bandwidth = self._ceilings[key] = max(peak, measured[0]), max(bandwidth, measured[1])
         shares = {"peak": shape.operations / ours.seconds / peak}
         copies = copies_to_fill(self._rotated_bytes(shape), ours.weight_bytes)
         if copies * ours.weight_bytes >= self._uncached_bytes:

@@ -59,7 +59,7 @@ class _Read:
             with loop(0, length, CACHE_LINE) as offset:
                 for stream in range(_READ_STREAMS):
                     address: Value = memory + (length * stream + offset)
-                    (address + 1024).prefetch()
+                    (address + 1024).prefetch(2)
                     total.add(address.load(line))
             memory.store(total.value)
 

@@ -1,4 +1,4 @@
-"""The numbers in a `job.Job`: how the loop nest steps, addresses B, prefetches and lays out scratch."""
+"""The numbers in a `job.Job`: how the loop nest steps, addresses B and lays out scratch."""
 
 from __future__ import annotations
 
@@ -11,16 +11,14 @@ from ..core.rules import Mode
 from .blocking import Blocking
 from .job import Work
 from .layout import CACHE_LINE, SLACK, Layout, ceil_div, round_up
-from .route import Route, placement_of_b
+from .prefetching import prefetch_fields
+from .route import Route
 from .runtime.pool import USABLE_SCRATCH
 from .schedule import Split
-from .units import prefetch_style
 
 Fields = dict[str, Any]
 
 _TRANSPOSED_ROWS = 96  # of a transposed A, staged together so that each of its cache lines is read once
-_MOST_PREFETCH_PARTS = 8
-_SHORT_RUN = 2048  # bytes of a row of B, too few for the hardware to start prefetching
 
 
 def job_fields(blocking: Blocking, split: Split) -> Fields:
@@ -29,7 +27,7 @@ def job_fields(blocking: Blocking, split: Split) -> Fields:
     return {
         **_nest(blocking, split),
         **addressing,
-        **_prefetching(blocking, split, addressing),
+        **prefetch_fields(blocking, split, addressing),
         **_scratch(blocking, split),
         **_window(problem, blocking.route),
         **problem.scalars._asdict(),
@@ -81,45 +79,6 @@ def _addressing_of_b(blocking: Blocking) -> Fields:
         "parameter_batch_stride": panels * parameter_stride,
         "sums_batch_stride": panels * layout.width * 8,
     }
-
-
-def _prefetching(blocking: Blocking, split: Split, addressing: Fields) -> Fields:
-    problem, kernel, chosen = blocking.problem, blocking.kernel, blocking.route
-    multiplier, panel_stride, per_k = (
-        chosen.multiplier,
-        addressing["panel_stride"],
-        addressing["b_bytes_per_k"],
-    )
-    pass_depth = multiplier.depth_unit(chosen.multiplied) * multiplier.unroll(chosen.multiplied)
-    if multiplier.prefetches_itself:
-        return {"prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth)}
-    if prefetch_style(kernel) == "shared":
-        # A tile fetches its panels in the next block; if B is not packed, its columns or the rows of a pass.
-        if problem.packed:
-            streams, stride = kernel.vectors, panel_stride
-        elif placement_of_b(problem.b, problem.n) == "rows":
-            streams, stride = pass_depth, per_k
-        else:
-            streams, stride = blocking.tile_columns, problem.b.access.step
-        return {
-            "prefetch_streams": streams,
-            "prefetch_stream_stride": stride,
-            "prefetch_parts": _MOST_PREFETCH_PARTS if problem.packed else 1,
-            "prefetch_step": pass_depth * per_k,
-        }
-    # The hardware follows a long run by itself, but loses time at the start of each short one.
-    if kernel.method == "gemv_direct":
-        run = problem.n * problem.b.access.step // split.column_tasks
-        return {
-            "prefetch_distance": blocking.depth_block * per_k if run <= min(_SHORT_RUN, per_k // 2) else 0
-        }
-    if problem.packed and kernel.vectors * panel_stride <= blocking.caches.l1:
-        return {
-            "prefetch_distance": kernel.vectors * panel_stride,
-            "parameter_distance": kernel.vectors * addressing["parameter_stride"],
-        }
-    distance = multiplier.isa.stream_distance
-    return {"prefetch_distance": distance, "parameter_distance": distance // 4}
 
 
 def _scratch(blocking: Blocking, split: Split) -> Fields:

@@ -105,6 +105,10 @@ class Job(Record):
     prefetch_stream_stride = Field()
     prefetch_parts = Field()  # the most row tiles that may share one stream
     prefetch_step = Field()  # bytes of a panel that one pass of the inner loop consumes
+    prefetch_a_distance = Field()  # from a tile's first row of A to the next tile's; 0 not to fetch those
+    prefetch_a_step = Field()  # for each pass of the inner loop
+    prefetch_a_stride = Field()  # for each panel
+    prefetch_out = Field()  # a tile asks for its lines of the result before it multiplies
     prefetch_out_rows = Field()  # of the result in each pass, for a kernel that fetches them
     prefetch_distance = Field()  # for a kernel that streams B
     parameter_distance = Field()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..core.problem import Placed, Problem
 from ..core.rules import Mode
@@ -15,6 +15,7 @@ from .codegen.stage_a import StageA
 from .codegen.strip import Strip
 from .codegen.tile import Reading
 from .kernel import CpuKernel
+from .prefetching import prefetch_style
 from .route import Route, placement_of_a, placement_of_b
 
 
@@ -70,16 +71,6 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
         pack_b if chosen.pack_b else None,
         ExpandB(multiplier, chosen.weights) if chosen.expand_b else None,
     )
-
-
-def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
-    if kernel.multiplier.prefetches_itself or kernel.method == "direct":
-        return None
-    if kernel.method in ("hybrid", "interleaved"):
-        return "shared"
-    if kernel.method == "gemv_direct":
-        return "streams" if kernel.multiplier.isa.stream_distance else None
-    return "streams" if kernel.layout.element.bits <= 8 else None
 
 
 def _source(term: Placed) -> Source:

@@ -85,7 +85,11 @@ class Dots:
 
         depth, per_line = work.depth, max(lanes, CACHE_LINE // self.element.itemsize)
         lines, vectors = round_down(depth, per_line), round_down(depth, lanes)
+        distance = work.job.prefetch_distance
         with loop(0, lines, per_line) as k:
+            with when(distance != 0):
+                for column in columns:
+                    (column + k * self.element.itemsize + distance).prefetch(2)
             for offset in range(0, per_line, lanes):
                 step(k + offset, None)
         if per_line > lanes:

@@ -22,7 +22,8 @@ from ..ir import (
     when,
 )
 from ..isa.base import Isa
-from ..job import Work
+from ..job import Work, entry_of
+from ..layout import CACHE_LINE
 from .multipliers import Multiplier
 from .tile import Reading, Sums, Tile
 from .vectors import load_lanes, round_down, store_lanes
@@ -88,10 +89,21 @@ class Strip:
                     clamp_rows=ragged or multiplier.row_unit > 1,
                     last_lanes=last_lanes if self.reading.direct else None,
                 )
+                if self.reading.prefetch == "shared":
+                    _prefetch_result(tile, multiplier)
                 multiplier.multiply_and_store(tile, functools.partial(_store, last_lanes=last_lanes))
                 if ragged:
                     give()
         return function
+
+
+def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
+    """The lines then arrive while the tile multiplies, rather than while its stores wait."""
+    work, step = tile.work, tile.work.job.out.step
+    with when((work.job.prefetch_out & work.last) != 0), loop(0, work.rows) as row:
+        start = entry_of(work.out_rows, row) + tile.column * step
+        for column in range(0, tile.vectors * multiplier.lanes, CACHE_LINE // multiplier.sums.itemsize):
+            (start + step * column).prefetch(2)
 
 
 def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...core.quantized import BLOCK_UNIT
-from ..ir import F32, I8, I32, U8, Type, Value, Variable, forever, loop, minimum, select
+from ..ir import F32, I8, I32, U8, Type, Value, Variable, forever, loop, minimum, select, when
 from ..isa.base import Isa
 from ..job import Work, entry_of
 from ..layout import CACHE_LINE, Format
@@ -47,7 +47,7 @@ class Parameters:
         return address
 
     def prefetch(self, vector: int) -> None:
-        (self.address(vector) + self._distance).prefetch()
+        (self.address(vector) + self._distance).prefetch(2)
 
     def scales(self, vector: int) -> Value:
         return self.address(vector).load(F32 * self._weights.layout.width)
@@ -159,15 +159,19 @@ class Tile:
             for line in range(0, consumed, CACHE_LINE):
                 (self._ahead.value + line).prefetch(2)
             self._ahead.add(self.work.ahead_step)
-        elif reading.prefetch == "streams":
+        elif reading.prefetch == "streams" and reading.direct:
             distance = self.work.job.prefetch_distance
-            if reading.direct:
-                runs = [(self.b(0, k + row), self.vectors) for row in range(depth)]
-            else:
-                runs = [(self.b(vector, k), depth) for vector in range(self.vectors)]
-            for start, length in runs:
-                for line in range(0, length * layout.bytes_per_k, CACHE_LINE):
-                    (start + distance + line).prefetch(2 if reading.direct else 1)
+            with when(distance != 0):  # idle prefetches would take turns from the loads
+                for row in range(depth):
+                    for line in range(0, self.vectors * layout.bytes_per_k, CACHE_LINE):
+                        (self.b(0, k + row) + distance + line).prefetch(2)
+        elif reading.prefetch == "streams":
+            # Into L2, since Zen 4 loses a third of its bandwidth to prefetches into L1. The hardware fills
+            # the gaps, which spare the loads when B is in cache already.
+            spacing = CACHE_LINE * (2 if layout.element.bits <= 8 else 4)
+            for vector in range(self.vectors):
+                for line in range(0, depth * layout.bytes_per_k, spacing):
+                    (self.b(vector, k) + self.work.job.prefetch_distance + line).prefetch(2)
             for vector in range(self.vectors if reading.weights.scaled else 0):
                 assert self.parameters is not None
                 self.parameters.prefetch(vector)

@@ -21,14 +21,15 @@ from ..ir import (
     Variable,
     branch,
     call,
+    constant,
     forever,
     loop,
-    maximum,
     minimum,
     select,
     when,
 )
 from ..job import Work
+from .prefetcher import Prefetcher
 from .tables import fill_evenly, fill_rows, fill_window
 
 
@@ -106,7 +107,7 @@ def _multiply_region(
         with _blocks_of_k(work) as k:
             source = first_panel + k * job.b_bytes_per_k
             _prepare_b(work, source, chunk, columns)
-            following = select(chunk + columns < horizon, next_chunk, source)
+            following = select(chunk + columns < horizon, next_chunk, constant(PTR, 0))
             work.ahead = select(work.last != 0, following, source + job.depth_block * job.b_bytes_per_k)
             stale = needs_staging.value | (job.staged_block_stride == 0).to(I64)
             block(work.address, row, rows, chunk, columns, select(job.stage_a != 0, stale, 0))
@@ -175,7 +176,7 @@ def _multiply_block(
     with when((job.segments > 1) & (job.stage_a == 0)):
         a_table.add(work.k // job.run * job.table_stride)
         work.a_offset = work.k % job.run * job.a_itemsize
-    prefetcher = _Prefetcher(work, rows)
+    prefetcher = Prefetcher(work, rows, (job.stage_a == 0) | (stage != 0))
     finishing = (job.finish != 0) & ((work.last | job.wide) != 0)
     row, staged = Variable(0), Variable(select(stage != 0, 0, rows))
     with forever() as leave_if:
@@ -190,7 +191,7 @@ def _multiply_block(
             call(job.stage_a, VOID, work.address)
             staged.add(count)
         _aim_at_rows(work, a_table.value, first_row, row.value, height)
-        ahead = prefetcher.next_share()
+        ahead = prefetcher.next_share(row.value)
         with loop(0, columns, job.span) as offset:
             panel = offset >> job.panel_shift
             work.column, work.columns = chunk + offset, minimum(job.span, columns - offset)
@@ -212,31 +213,3 @@ def _aim_at_rows(work: Work, a_table: Value, first_row: Value, row: Value, count
         scratch + job.row_sums_at + row * 8,
         scratch + job.row_scales_at + row * 4,
     )
-
-
-class _Prefetcher:
-    """Shares out fetching the next block of B: each tile of rows takes part of one panel per tile."""
-
-    def __init__(self, work: Work, rows: Value) -> None:
-        job = work.job
-        self._work, self._upcoming = work, work.ahead
-        self._stream, self._part, self._parts, self._part_bytes, self._step = (Variable(0) for _ in range(5))
-        with when(job.prefetch_streams > 0):
-            self._parts.set(
-                minimum(maximum(rows // (job.tile_rows * job.prefetch_streams), 1), job.prefetch_parts)
-            )
-            self._part_bytes.set(job.depth_block * job.b_bytes_per_k // self._parts.value)
-            self._step.set(job.prefetch_step // self._parts.value)
-
-    def next_share(self) -> Value:
-        work, job = self._work, self._work.job
-        stream, part = self._stream.value, self._part.value
-        sharing = part < self._parts.value
-        share = self._upcoming + stream * job.prefetch_stream_stride + part * self._part_bytes.value
-        work.ahead_stride = select(sharing, job.panel_stride, 0)
-        work.ahead_step = select(sharing, self._step.value, 0)
-        wraps = stream + 1 >= job.prefetch_streams
-        self._stream.set(select(wraps, 0, stream + 1))
-        self._part.add(wraps.to(I64))
-        # With nothing to fetch, the kernel's prefetches stand still on lines that are already in cache.
-        return select(sharing, share, work.address)

@@ -1,0 +1,94 @@
+"""What each method fetches ahead, and the numbers in a `job.Job` that say so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from .blocking import Blocking
+from .kernel import CpuKernel
+from .layout import ceil_div
+from .route import placement_of_b
+from .schedule import Split
+
+_MOST_PARTS = 8
+_SHORT_RUN = 2048  # bytes of a row of B, too few for the hardware to start prefetching
+
+
+def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
+    if kernel.multiplier.prefetches_itself:
+        return None
+    if kernel.method in ("hybrid", "interleaved", "direct"):
+        return "shared"
+    narrow = kernel.layout.element.bits <= 8
+    return "streams" if narrow or kernel.multiplier.isa.stream_distance else None
+
+
+def prefetch_fields(blocking: Blocking, split: Split, addressing: Mapping[str, int]) -> dict[str, int]:
+    multiplier, weights = blocking.route.multiplier, blocking.route.multiplied
+    pass_depth = multiplier.depth_unit(weights) * multiplier.unroll(weights)
+    if multiplier.prefetches_itself:
+        return {"prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth)}
+    if prefetch_style(blocking.kernel) == "shared":
+        return _next_block_of_b(blocking, addressing, pass_depth) | _rows(blocking, split, pass_depth)
+    return _streams_of_b(blocking, split, addressing)
+
+
+def _next_block_of_b(blocking: Blocking, addressing: Mapping[str, int], pass_depth: int) -> dict[str, int]:
+    """A tile fetches its panels in the next block; if B is not packed, its columns or the rows of a pass."""
+    problem, kernel, per_k = blocking.problem, blocking.kernel, addressing["b_bytes_per_k"]
+    if kernel.reads_b_in_place:
+        return {}
+    if problem.packed:
+        streams, stride = kernel.vectors, addressing["panel_stride"]
+    elif placement_of_b(problem.b, problem.n) == "rows":
+        streams, stride = pass_depth, per_k
+    else:
+        streams, stride = blocking.tile_columns, problem.b.access.step
+    return {
+        "prefetch_streams": streams,
+        "prefetch_stream_stride": stride,
+        "prefetch_parts": _MOST_PARTS if problem.packed else 1,
+        "prefetch_step": pass_depth * per_k,
+    }
+
+
+def _rows(blocking: Blocking, split: Split, pass_depth: int) -> dict[str, int]:
+    """The result's lines, and the next rows of A if they lie close enough to be fetched as one run."""
+    problem, stride = blocking.problem, blocking.problem.a.access.rows.stride
+    out_bytes = problem.batches * problem.m * problem.n * problem.out.dtype.itemsize
+    fields = {"prefetch_out": int(problem.out.contiguous and out_bytes > 2 * blocking.caches.l1)}
+    if problem.window or not problem.a.contiguous or blocking.blocks > 1:
+        return fields
+    if not 0 < stride <= 2 * problem.k * problem.a.dtype.itemsize:
+        return fields
+    columns = min(blocking.chunk, ceil_div(problem.n, split.column_tasks))
+    passes, tiles = max(1, blocking.depth // pass_depth), ceil_div(columns, blocking.tile_columns)
+    step = ceil_div(blocking.tile_rows * stride, passes * tiles)
+    return fields | {
+        "prefetch_a_distance": blocking.tile_rows * stride,
+        "prefetch_a_step": step,
+        "prefetch_a_stride": step * passes // blocking.kernel.vectors,
+    }
+
+
+def _streams_of_b(blocking: Blocking, split: Split, addressing: Mapping[str, int]) -> dict[str, int]:
+    """The hardware follows a long run by itself, but loses time at the start of each short one."""
+    problem, kernel, caches = blocking.problem, blocking.kernel, blocking.caches
+    # Under one row, prefetches only slow a B that is in L3. More rows leave the hardware too little ahead.
+    b_bytes = problem.batches * problem.k * problem.n * problem.b.dtype.itemsize
+    distant = b_bytes > (caches.l3 // 2 if problem.m == 1 else caches.l2)
+    if kernel.method == "gemv_direct":
+        run, per_k = problem.n * problem.b.access.step // split.column_tasks, addressing["b_bytes_per_k"]
+        wanted = distant or run <= min(_SHORT_RUN, per_k // 2)
+        return {"prefetch_distance": blocking.depth_block * per_k * wanted}
+    if kernel.method == "dot" and not distant:
+        return {}
+    tile_bytes = blocking.tile_columns * problem.k * kernel.layout.element.bits // 8
+    if tile_bytes <= caches.l2 // 4 and not blocking.route.pack_b:
+        return {
+            "prefetch_distance": kernel.vectors * addressing["panel_stride"],
+            "parameter_distance": kernel.vectors * addressing["parameter_stride"],
+        }
+    distance = blocking.route.multiplier.isa.stream_distance
+    return {"prefetch_distance": distance, "parameter_distance": distance // 4}
