@@ -12,6 +12,7 @@ from .folders import cache_folder, make_private
 
 MOST_BYTES = 64 << 20
 _DIGEST_BYTES = 32
+_room: dict[Path, int] = {}  # bytes that this process may add to each folder before it looks again
 
 
 class Entry:
@@ -38,7 +39,7 @@ class Entry:
             with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(self._digest(code) + code)
             draft.replace(self._path)
-            _trim(self._path.parent)
+            _make_room(self._path.parent, _DIGEST_BYTES + len(code))
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -47,12 +48,20 @@ class Entry:
         return hashlib.sha256(self._key + code).digest()
 
 
-def _trim(folder: Path) -> None:
+def _make_room(folder: Path, added: int) -> None:
+    """Listing a full folder takes longer than compiling, so each look clears room for many entries."""
+    _room[folder] = _room.get(folder, 0) - added
+    if _room[folder] < 0:
+        _room[folder] = MOST_BYTES // 32
+        _trim(folder, MOST_BYTES - _room[folder])
+
+
+def _trim(folder: Path, size: int) -> None:
     """Drop the oldest files, which old versions and killed writers leave behind."""
     files = [
         (entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith((".o", ".draft"))
     ]
-    excess = sum(status.st_size for status, _ in files) - MOST_BYTES
+    excess = sum(status.st_size for status, _ in files) - size
     for status, path in sorted(files, key=lambda file: file[0].st_mtime):
         if excess <= 0:
             break
