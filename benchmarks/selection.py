@@ -5,15 +5,18 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import gemmsmith as gs
 
 TOLERANCE, TARGET_SHARE = 1.05, 0.95
 MOST_PRODUCTS = 1e8  # so that every candidate can be timed many times
 HOPELESS = 1.5  # a kernel this much slower in the first rounds is timed no further
-ROUNDS, ROUND_SECONDS = 12, 5e-4
+ROUNDS, ROUND_SECONDS = 5, 5e-4
+PASSES = 4  # over all the shapes, since a shared core can be slow for longer than one shape takes
 
 
 def random_shape(rng: np.random.Generator) -> tuple[int, int, int]:
@@ -31,7 +34,7 @@ def quickest(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
         call()
     for round_number in range(ROUNDS):
         for name, call in calls.items():
-            if round_number >= 3 and best[name] > HOPELESS * min(best.values()):
+            if round_number >= 2 and best[name] > HOPELESS * min(best.values()):
                 continue
             end = time.perf_counter() + ROUND_SECONDS
             while True:
@@ -41,6 +44,14 @@ def quickest(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
                 if start > end:
                     break
     return best
+
+
+def time_candidates(shape: tuple[int, int, int], values: NDArray[Any]) -> dict[str, float]:
+    """The seconds of each kernel that the selector may choose, starting with its choice."""
+    m, n, k = shape
+    a, weights = np.resize(values, (m, k)), gs.pack(np.resize(values, (k, n)))
+    names = [candidate.name for candidate in gs.explain(a, weights).candidates if not candidate.rejected]
+    return quickest({name: partial(gs.Gemm(weights, kernel=name), a) for name in names})
 
 
 def main() -> None:
@@ -53,17 +64,15 @@ def main() -> None:
     gs.set_num_threads(arguments.threads)
     rng = np.random.default_rng(arguments.seed)
     values = rng.uniform(-100, 100, 1 << 16).astype(arguments.dtype)
+    shapes = [random_shape(rng) for _ in range(arguments.shapes)]
+    passes = [[time_candidates(shape, values) for shape in shapes] for _ in range(PASSES)]
     losses = []
-    for _ in range(arguments.shapes):
-        m, n, k = random_shape(rng)
-        a, weights = np.resize(values, (m, k)), gs.pack(np.resize(values, (k, n)))
-        explanation = gs.explain(a, weights)
-        names = [candidate.name for candidate in explanation.candidates if not candidate.rejected]
-        seconds = quickest({name: partial(gs.Gemm(weights, kernel=name), a) for name in names})
-        best = min(seconds, key=seconds.__getitem__)
-        losses.append(seconds[explanation.chosen] / seconds[best])
+    for (m, n, k), timings in zip(shapes, zip(*passes, strict=True), strict=True):
+        seconds = {name: min(timing[name] for timing in timings) for name in timings[0]}
+        chosen, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+        losses.append(seconds[chosen] / seconds[best])
         if losses[-1] > TOLERANCE:
-            print(f"{m}×{n}×{k}: {explanation.chosen} takes {losses[-1]:.2f}× the time of {best}")
+            print(f"{m}×{n}×{k}: {chosen} takes {losses[-1]:.2f}× the time of {best}")
     share = np.mean(np.array(losses) <= TOLERANCE)
     print(
         f"Within 5% of the best on {share:.1%} of {len(losses)} shapes (target {TARGET_SHARE:.0%}); "

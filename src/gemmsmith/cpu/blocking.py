@@ -24,6 +24,7 @@ class Blocking:
     def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel) -> None:
         self.problem, self.kernel, self.route = problem, kernel, route(problem, kernel)
         self.caches = cpu.caches._replace(l2=cpu.caches.l2 // cpu.threads_per_core)
+        self.near_l3 = cpu.is_zen or self.caches.l2 < 1 << 20  # others put a large L2 in front of a far one
         self.tile_rows, self.tile_columns = kernel.tile[:2]
         self.depth_block = self._cut_depth()
         self.blocks = max(1, ceil_div(problem.k, self.depth_block))
@@ -90,6 +91,11 @@ class Blocking:
 
     def _whole_tiles(self, columns: int) -> int:
         return max(1, columns // self.tile_columns) * self.tile_columns
+
+    def keeps_b(self, columns: int) -> bool:
+        """Whether the next task on the same columns would find B ready."""
+        staged = self.route.pack_b or self.route.expand_b
+        return not staged or (columns <= self.chunk and self.blocks == 1)
 
     def rows_in_scratch(self, columns: int) -> int:
         """The most rows that a task this wide may have."""

@@ -1,6 +1,6 @@
 """The estimate: what a region of the result costs one thread, in cycles of a nominal 3 GHz core.
 
-It need only rank kernels and splits. The constants were fitted on Zen 3 and Emerald Rapids.
+It need only rank kernels and splits. The constants were fitted on Zen 3, Zen 4 and Emerald Rapids.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ CLOCK = 3e9
 
 # Bytes per cycle that one core draws from each level, and that all cores draw from memory together.
 _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
-_NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5  # designers put a large L2 in front of a far one
+_NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
+_FEW_ROWS = 64
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
 
@@ -24,7 +25,7 @@ class Cost:
         self._blocking, self._problem, self._kernel = blocking, blocking.problem, blocking.kernel
         self._route, self._multiplier = blocking.route, blocking.route.multiplier
         self._l2 = blocking.caches.l2
-        self._l3_rate = _FAR_L3_RATE if self._l2 >= 1 << 20 else _NEAR_L3_RATE
+        self._l3_rate = _NEAR_L3_RATE if blocking.near_l3 else _FAR_L3_RATE
 
     def of_region(self, rows: int, columns: int, threads: int) -> float:
         """The pipes and the memory work at once, though not perfectly."""
@@ -35,26 +36,27 @@ class Cost:
         fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
         busy = self.multiplying(rows, columns) + self._around_the_kernel(rows, columns)
         busy += _TASK + _STRIP * strips * blocking.blocks * ceil_div(columns, blocking.span)
-        if self._route.pack_b:
-            busy += b_bytes / 32 * _PACKING[placement_of_b(problem.b, problem.n)] + 0.7 * fetching
-            busy += 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
-        if self._route.expand_b:
-            vectors = weights / self._multiplier.depth / self._multiplier.lanes
-            busy += vectors * (1.7 + self._multiplier.widening_cycles(self._route.weights))
-            busy += _TILE * blocking.blocks * ceil_div(columns, kernel.layout.width)
+        if self._route.pack_b or self._route.expand_b:
+            # Rows that do not fit scratch together each prepare B again.
+            again = rows > _FEW_ROWS and not blocking.keeps_b(columns)
+            times = ceil_div(rows, max(1, blocking.rows_in_scratch(columns))) if again else 1
+            busy += times * self._preparing_b(weights, columns, fetching)
         if kernel.method == "direct":
             busy += self._reading_in_place(strips, columns, fetching)
         elif kernel.method in ("gemv", "dot", "gemv_direct"):
             # Only the first pass over B overlaps with fetching it.
             busy += (strips - 1) * (b_bytes / _L2_RATE * 0.3 + 0.5 * fetching / strips)
+            if strips > 1 and b_bytes > blocking.caches.l1:
+                busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
         elif strips < kernel.vectors:
-            fetching *= 1.15  # too few tiles of rows to prefetch every panel
+            fetching *= 1.3  # too few tiles of rows to prefetch every panel
         if (
             not self._route.stage_a
             and problem.a.access.rows.stride % 4096 == 0
             and min(rows, blocking.tile_rows) > 4
+            and blocking.chunk > blocking.tile_columns
         ):
-            busy *= 1.03  # the tile's rows crowd into the same sets of L1
+            busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
         if self._multiplier.row_unit > 1 and strips == 1:
             fetching *= 1.1  # a tile load waits for all its lines, where vector loads run ahead
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
@@ -94,6 +96,18 @@ class Cost:
         # Each load takes a little even when loads are not the limit, and B's come from further away.
         return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors
 
+    def _preparing_b(self, weights: int, columns: int, fetching: float) -> float:
+        """Packing and widening."""
+        blocking, problem, multiplier, cycles = self._blocking, self._problem, self._multiplier, 0.0
+        if self._route.pack_b:
+            cycles += weights * problem.b.dtype.itemsize / 32 * _PACKING[placement_of_b(problem.b, problem.n)]
+            cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
+        if self._route.expand_b:
+            vectors = weights / multiplier.depth / multiplier.lanes
+            cycles += vectors * (1.7 + multiplier.widening_cycles(self._route.weights))
+            cycles += _TILE * blocking.blocks * ceil_div(columns, self._kernel.layout.width)
+        return cycles
+
     def _around_the_kernel(self, rows: int, columns: int) -> float:
         """Staging A, and the output stage."""
         problem, multiplier, per_row = self._problem, self._multiplier, 0.0
@@ -124,6 +138,10 @@ class Cost:
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
             return 0.0
+        if strips == 1 and self._problem.k * stride <= self._l2 * 3 // 4:
+            return 0.0  # nothing is read twice, or from afar
         steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
-        return steps * (4.0 if conflicting else 1.4) + fetching * (2 if conflicting else 0.7)
+        # The first pass waits for each row that no prefetcher can foresee.
+        waiting = 60 / strips if stride > 2048 and self._problem.k * stride > 2 * self._l2 else 0
+        return steps * (waiting + (4.0 if conflicting else 1.4)) + fetching * (2 if conflicting else 0.7)

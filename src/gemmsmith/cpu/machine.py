@@ -27,6 +27,10 @@ class Cpu:
     streaming_bytes: int = 0  # and of SME's
     cores: int = 1  # in the machine, however many this process may use
 
+    @property
+    def is_zen(self) -> bool:
+        return self.name.startswith("znver")
+
 
 def detect() -> Cpu:
     from llvmlite import binding

@@ -12,7 +12,8 @@ from .route import placement_of_b
 from .schedule import Split
 
 _MOST_PARTS = 8
-_SHORT_RUN = 2048  # bytes of a row of B, too few for the hardware to start prefetching
+_PAGE = 4096  # the hardware follows one run in each, so it needs no help with rows this long
+_SHORT_RUN = 2048  # bytes of a row, too few for the hardware to start prefetching
 
 
 def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
@@ -56,13 +57,12 @@ def _next_block_of_b(blocking: Blocking, addressing: Mapping[str, int], pass_dep
 def _rows(blocking: Blocking, split: Split, pass_depth: int) -> dict[str, int]:
     """The result's lines, and the next rows of A if they lie close enough to be fetched as one run."""
     problem, stride = blocking.problem, blocking.problem.a.access.rows.stride
-    out_bytes = problem.batches * problem.m * problem.n * problem.out.dtype.itemsize
-    fields = {"prefetch_out": int(problem.out.contiguous and out_bytes > 2 * blocking.caches.l1)}
-    if problem.window or not problem.a.contiguous or blocking.blocks > 1:
+    columns, size = min(blocking.chunk, ceil_div(problem.n, split.column_tasks)), problem.out.dtype.itemsize
+    large = problem.batches * problem.m * problem.n * size > 2 * blocking.caches.l1
+    fields = {"prefetch_out": int(large and problem.out.contiguous and columns * size <= _SHORT_RUN)}
+    dense = 0 < stride < min(2 * problem.k * problem.a.dtype.itemsize, _PAGE)
+    if problem.window or not (dense and problem.a.contiguous) or blocking.blocks > 1:
         return fields
-    if not 0 < stride <= 2 * problem.k * problem.a.dtype.itemsize:
-        return fields
-    columns = min(blocking.chunk, ceil_div(problem.n, split.column_tasks))
     passes, tiles = max(1, blocking.depth // pass_depth), ceil_div(columns, blocking.tile_columns)
     step = ceil_div(blocking.tile_rows * stride, passes * tiles)
     return fields | {

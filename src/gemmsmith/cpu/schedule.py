@@ -87,22 +87,16 @@ class Schedule:
         down = ceil_div(ceil_div(rows, height), max(1, self._tallest(columns) // height))
         if pieces <= down:
             return down, 1
-        if columns <= blocking.chunk and rows >= 8 * height and self._keeps_b(columns):
+        if columns <= blocking.chunk and rows >= 8 * height and blocking.keeps_b(columns):
             return max(down, min(pieces, rows // (4 * height))), 1
         free = blocking.chunk if rows > 4 * height or not self._problem.packed else blocking.tile_columns
         return down, max(1, min(ceil_div(pieces, down), columns // free))
-
-    def _keeps_b(self, columns: int) -> bool:
-        """Whether the next task on the same columns would find B ready."""
-        blocking = self.blocking
-        staged = blocking.route.pack_b or blocking.route.expand_b
-        return not staged or (columns <= blocking.chunk and blocking.blocks == 1)
 
     def _tallest(self, columns: int) -> int:
         """Scratch bounds a task's rows; and where shorter tasks are free, A should stay in cache."""
         blocking, height = self.blocking, self.blocking.tile_rows
         most = blocking.rows_in_scratch(columns)
-        if not self._keeps_b(columns):
+        if not blocking.keeps_b(columns):
             return most
         if columns <= blocking.chunk:
             in_cache = (

@@ -47,8 +47,7 @@ _HALF: Tiles = {
 
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     # AMD has four vector pipes, of which two multiply; Intel has three, and gains nothing by crossing.
-    amd = cpu.name.startswith("znver")
-    single = replace(rows.multiply_add(AVX2), spare_pipes=amd)
+    single = replace(rows.multiply_add(AVX2), spare_pipes=cpu.is_zen)
     yield from rows.floats(single).kernels(_FLOAT32)
     yield from rows.floats(rows.multiply_add(AVX2, FLOAT64)).kernels(_FLOAT64)
     for sums in (INT16, INT32, INT64):
@@ -60,7 +59,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     yield from rows.exact_products(pairs, octets).kernels(
         {"hybrid": [(4, 2)], "interleaved": [(6, 2)], "gemv": [(1, 6)]}
     )
-    crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if amd else 0.62, vpmaddwd(256))
+    crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if cpu.is_zen else 0.62, vpmaddwd(256))
     yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
     yield from rows.exact_products(pairs, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 3)]})
     for layout in (octets, nibbles):

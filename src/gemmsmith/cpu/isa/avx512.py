@@ -58,34 +58,42 @@ _HALF: Tiles = {
 _BLOCKS: Tiles = {"hybrid": [(4, 4)], "gemv": [(1, 4)]}
 
 
+def _cycles(cpu: Cpu) -> float:
+    """Of one multiplication. Zen 4 passes each vector through its pipes in halves."""
+    return 1.0 if cpu.name == "znver4" else 0.5
+
+
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
-    single = rows.multiply_add(AVX512)
+    cycles = _cycles(cpu)
+    single = replace(rows.multiply_add(AVX512, cycles=cycles), spare_pipes=cpu.is_zen)
     yield from rows.floats(single).kernels(_FLOAT32)
-    yield from rows.floats(rows.multiply_add(AVX512, FLOAT64)).kernels(_FLOAT64)
+    yield from rows.floats(rows.multiply_add(AVX512, FLOAT64, cycles)).kernels(_FLOAT64)
     for sums in (INT16, INT32, INT64):
         yield from rows.integers(AVX512, sums).kernels({"hybrid": [(6, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels(_HALF)
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
-    pairs = PairProducts(AVX512, INT32, INT16, INT16, depth=2, cycles=1.0, instruction=vpmaddwd(512))
+    pairs = PairProducts(AVX512, INT32, INT16, INT16, depth=2, cycles=cycles + 0.5, instruction=vpmaddwd(512))
     for layout in (octets, nibbles):
         yield from rows.exact_products(pairs, layout).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
         yield from rows.quantized_weights(single, layout).kernels(
             {"hybrid": [(8, 2)], "interleaved": [(6, 4)], "gemv": [(1, 6), (4, 4)]}
         )
-        yield from rows.quantized_weights(rows.blockwise_multiply_add(AVX512), layout).kernels(
+        yield from rows.quantized_weights(rows.blockwise_multiply_add(AVX512, cycles), layout).kernels(
             {"gemv": [(1, 4)]}
         )
-    yield from rows.block_products(ByteBlocks(AVX512, FLOAT32, INT8, INT8, 4, 2.2), octets).kernels(_BLOCKS)
-    yield from rows.block_products(NibbleBlocks(AVX512, FLOAT32, INT8, INT8, 4, 1.3), nibbles).kernels(
+    yield from rows.block_products(ByteBlocks(AVX512, FLOAT32, INT8, INT8, 4, cycles + 1.7), octets).kernels(
         _BLOCKS
     )
+    yield from rows.block_products(
+        NibbleBlocks(AVX512, FLOAT32, INT8, INT8, 4, cycles + 0.8), nibbles
+    ).kernels(_BLOCKS)
 
 
 def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     instruction = "llvm.x86.avx512.vpdpbusd.512"
-    dots = DotProducts(AVX512_VNNI, INT32, UINT8, INT8, depth=4, instruction=instruction)
-    blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, depth=4, cycles=0.75, instruction=instruction)
+    dots = DotProducts(AVX512_VNNI, INT32, UINT8, INT8, 4, _cycles(cpu), instruction)
+    blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, 4, _cycles(cpu) + 0.25, instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels(
         {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
@@ -97,10 +105,10 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
 
 def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     # Intel's vdpbf16ps does fewer products per cycle than its float32 multiply-add; AMD's does twice as many.
-    quick = cpu.name.startswith("znver")
+    cycles = _cycles(cpu) if cpu.is_zen else 2.0
     dots = DotProducts(
-        AVX512_BF16, FLOAT32, BFLOAT16, BFLOAT16, 2, 0.5 if quick else 2.0, "llvm.x86.avx512bf16.dpbf16ps.512"
+        AVX512_BF16, FLOAT32, BFLOAT16, BFLOAT16, 2, cycles, "llvm.x86.avx512bf16.dpbf16ps.512"
     )
     family = rows.bfloat16_products(dots, Layout(BFLOAT16, dots.lanes, 2))
     for kernel in family.kernels({"hybrid": [(6, 4)], "gemv": [(1, 8)]}):
-        yield replace(kernel, automatic=quick)
+        yield replace(kernel, automatic=cpu.is_zen)
