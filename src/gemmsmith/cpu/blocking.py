@@ -7,6 +7,7 @@ from ..core.quantized import BLOCK_UNIT
 from .codegen.blocks import BLOCK_BYTES
 from .codegen.multipliers import BlockwiseMultiplyAdd
 from .codegen.stage_a import STAGING_SLACK
+from .codegen.sweep import SWEPT_DEPTH
 from .kernel import CpuKernel
 from .layout import CACHE_LINE, ceil_div, round_up
 from .machine import Cpu
@@ -14,7 +15,6 @@ from .route import route
 
 _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithmetic cut K alike
 _EXACT_DEPTH = 16384  # half the most 8-bit products whose sum always fits int32
-_STREAMED_DEPTH = 8  # rows of an unpacked B that are read side by side; hardware prefetchers follow no more
 _WIDEST_CHUNK = 4096
 _FEW_ROWS = 128
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
@@ -51,7 +51,7 @@ class Blocking:
         problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
         if kernel.method == "gemv_direct":
             # Where software prefetches them, more rows at a time spare a tall tile's sums some journeys.
-            return _STREAMED_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
+            return SWEPT_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
         longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
         if kernel.method == "dot" or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
             longest = 4096  # their sums are short already, being split over lanes or blocks

@@ -138,8 +138,9 @@ class Cost:
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
             return 0.0
-        if strips == 1 and self._problem.k * stride <= self._l2 * 3 // 4:
-            return 0.0  # nothing is read twice, or from afar
+        near = self._problem.batches * self._problem.k * stride <= self._l2 * 3 // 4
+        if strips == 1 and (near or stride <= blocking.tile_columns * self._problem.b.dtype.itemsize):
+            return 0.0  # B is read once, and either from L2 or straight through
         steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
         # The first pass waits for each row that no prefetcher can foresee.

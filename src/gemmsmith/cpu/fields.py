@@ -18,6 +18,7 @@ from .schedule import Split
 
 Fields = dict[str, Any]
 
+_FEW_STRIPS = 4
 _TRANSPOSED_ROWS = 96  # of a transposed A, staged together so that each of its cache lines is read once
 
 
@@ -56,9 +57,19 @@ def _nest(blocking: Blocking, split: Split) -> Fields:
         "chunk": blocking.chunk,
         "span": blocking.span,
         "stage_rows": round_up(1 if problem.a.contiguous else _TRANSPOSED_ROWS, blocking.tile_rows),
+        "tiny_batches": _has_tiny_batches(blocking),
         "wide": problem.epilogue.total is INT64 and problem.mode is Mode.EXACT,
         "a_itemsize": problem.a.dtype.itemsize,
     }
+
+
+def _has_tiny_batches(blocking: Blocking) -> bool:
+    problem, chosen = blocking.problem, blocking.route
+    if blocking.kernel.method != "direct" or chosen.stage_a or not chosen.fused or blocking.blocks > 1:
+        return False
+    walks = (problem.a.access.batch, problem.b.access.batch, *problem.out.access[:2])
+    evenly_spaced = all(len(walk.axes) <= 1 for walk in walks)
+    return evenly_spaced and problem.m <= _FEW_STRIPS * blocking.tile_rows and problem.n <= blocking.span
 
 
 def _addressing_of_b(blocking: Blocking) -> Fields:

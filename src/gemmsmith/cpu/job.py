@@ -89,6 +89,7 @@ class Job(Record):
     chunk = Field()  # columns of B that stay in cache while the rows pass
     span = Field()  # columns that are finished together, while their sums are in L1
     stage_rows = Field()
+    tiny_batches = Field()  # each is a few calls of `multiply` and nothing else, a fixed stride from the last
     wide = Field()  # `finish` adds up the blocks of K, in int64
 
     panel_shift = Field()  # log₂ of the columns in a panel

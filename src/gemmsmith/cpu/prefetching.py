@@ -82,13 +82,15 @@ def _streams_of_b(blocking: Blocking, split: Split, addressing: Mapping[str, int
         run, per_k = problem.n * problem.b.access.step // split.column_tasks, addressing["b_bytes_per_k"]
         wanted = distant or run <= min(_SHORT_RUN, per_k // 2)
         return {"prefetch_distance": blocking.depth_block * per_k * wanted}
-    if kernel.method == "dot" and not distant:
+    short_columns = b_bytes > caches.l2 and problem.k * problem.b.dtype.itemsize < _SHORT_RUN
+    if kernel.method == "dot" and not (distant or short_columns):
         return {}
     tile_bytes = blocking.tile_columns * problem.k * kernel.layout.element.bits // 8
     if tile_bytes <= caches.l2 // 4 and not blocking.route.pack_b:
+        panels = kernel.vectors * max(1, 2 * _PAGE // max(tile_bytes, 1))  # whole tiles
         return {
-            "prefetch_distance": kernel.vectors * addressing["panel_stride"],
-            "parameter_distance": kernel.vectors * addressing["parameter_stride"],
+            "prefetch_distance": panels * addressing["panel_stride"],
+            "parameter_distance": panels * addressing["parameter_stride"],
         }
     distance = blocking.route.multiplier.isa.stream_distance
     return {"prefetch_distance": distance, "parameter_distance": distance // 4}

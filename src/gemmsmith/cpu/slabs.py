@@ -22,6 +22,7 @@ from .layout import ceil_div, round_up
 from .memory import result_maker
 
 _FEWEST_CORES, _MOST_SLABS = 8, 16
+_FEW_ROWS = 8
 _LEAST_DEPTH = 32  # of a slab, for each row; otherwise adding the slabs up costs more than they save
 _LONGEST_STEP = 8  # along K, of a float kernel that reads A in place
 _MOST_PARTIAL_BYTES = 4 << 20
@@ -35,7 +36,8 @@ def count_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> int:
         return 1
     m, n, k = problem.m, problem.n, problem.k
     row_bytes = n * problem.b.dtype.itemsize
-    short_runs = kernel.method == "gemv_direct" and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
+    streamed = kernel.method == "gemv_direct" or (m <= _FEW_ROWS and problem.b.contiguous and n > 1)
+    short_runs = streamed and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
     few_tiles = m * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
     fitting = min(k // (_LEAST_DEPTH * min(m, 4)), _MOST_PARTIAL_BYTES // (m * n * problem.sums.itemsize))
     return max(1, min(cores, _MOST_SLABS, fitting)) if short_runs or few_tiles else 1

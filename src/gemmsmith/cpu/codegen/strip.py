@@ -12,6 +12,7 @@ from ..ir import (
     Function,
     Module,
     Value,
+    Variable,
     branch,
     give,
     intrinsic,
@@ -25,6 +26,7 @@ from ..isa.base import Isa
 from ..job import Work, entry_of
 from ..layout import CACHE_LINE
 from .multipliers import Multiplier
+from .sweep import SWEPT_DEPTH, define_sweep
 from .tile import Reading, Sums, Tile
 from .vectors import load_lanes, round_down, store_lanes
 
@@ -55,12 +57,19 @@ class Strip:
         widths = {
             vectors: self._define(module, self.rows, vectors, True) for vectors in range(1, self.vectors + 1)
         }
+        sweeps = self.reading.direct and self.rows == 1
+        sweep = define_sweep(module, self.multiplier, self.reading) if sweeps else None
         self.multiplier.define_exports(module)
         with module.function("multiply", PTR, exported=True) as function:
             work = Work(function.arguments[0])
             columns = work.columns
             whole = round_down(columns, self.vectors * lanes)
-            with when(whole > 0):
+            left = Variable(whole)
+            if sweep:
+                with when((work.depth == SWEPT_DEPTH) & (work.resume != 0) & (work.fuse == 0)):
+                    sweep(work.address, whole)
+                    left.set(0)
+            with when(left.value > 0):
                 cases = {key: functools.partial(run, work.address, 0, whole) for key, run in heights.items()}
                 switch((work.rows + (unit - 1)) // unit, cases)
             cases = {key: functools.partial(run, work.address, whole, columns) for key, run in widths.items()}

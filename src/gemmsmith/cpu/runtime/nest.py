@@ -28,7 +28,7 @@ from ..ir import (
     select,
     when,
 )
-from ..job import Work
+from ..job import Work, entry_of
 from .prefetcher import Prefetcher
 from .tables import fill_evenly, fill_rows, fill_window
 
@@ -56,14 +56,34 @@ def define_task(module: Module) -> Function:
         )
         horizon = select((followed != 0) & ~rows_first, job.n, column_end)
         first_batch = group.value * job.task_batches
-        with loop(first_batch, minimum(first_batch + job.task_batches, job.batches)) as batch:
+        last_batch = minimum(first_batch + job.task_batches, job.batches)
+        repeats = (job.tiny_batches != 0) & (job.shortfall == 0)
+        with loop(first_batch, select(repeats, first_batch + 1, last_batch)) as batch:
             work.batch = batch
             with branch(job.multiply == 0) as (packing, multiplying):
                 with packing:
                     _pack_weights(work, column, column_end)
                 with multiplying:
                     region(work.address, row, row_end - row, column, column_end, horizon)
+        with when(repeats):
+            _repeat_strips(work, row_end - row, first_batch + 1, last_batch)
     return task
+
+
+def _repeat_strips(work: Work, rows: Value, first_batch: Value, last_batch: Value) -> None:
+    """Move the last batch's pointers on to the next, since the nest costs more than so small a product."""
+    job, scratch = work.job, work.address
+    out_table = scratch + job.out_table_at
+    out = Variable(entry_of(out_table, 0))
+    work.tabled = -1
+    with loop(first_batch, last_batch):
+        work.a_offset, work.b = work.a_offset + job.a.batch.stride, work.b + job.b.batch.stride
+        out.add(job.out.batch.stride)
+        fill_evenly(out_table, out.value, job.out.rows.stride, rows)
+        with loop(0, rows, job.tile_rows) as row:
+            work.a_rows, work.out_rows = scratch + job.source_table_at + row * 8, out_table + row * 8
+            work.rows = minimum(job.tile_rows, rows - row)
+            call(job.multiply, VOID, work.address)
 
 
 def _share(index: Value, parts: Value, total: Value, unit: Value) -> tuple[Value, Value]:
