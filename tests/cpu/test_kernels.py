@@ -1,5 +1,6 @@
 """Every row of this CPU's table, and random cases, against the reference."""
 
+import numpy as np
 import pytest
 
 import gemmsmith as gs
@@ -19,3 +20,17 @@ def test_random_cases(part, exhaustive, threads):
     count = FAMILY_SIZE * (200 if exhaustive else 8)
     report = check_random(range(part * count, (part + 1) * count))
     assert report.ok, report
+
+
+@pytest.mark.parametrize("rows", [1, 7, 8, 19, 32])
+@pytest.mark.parametrize("shared", ["", "a", "b"])
+def test_tiny_batches_step_by_their_own_strides(rows, shared, rng):
+    def batch(name, *shape):
+        values = rng.integers(-3, 4, (2 * 700, shape[0] + 1, shape[1])).astype(np.float32)[::-2, 1:]
+        return np.broadcast_to(values[0], values.shape) if name == shared else values
+
+    a, b, out = batch("a", rows, 9), batch("b", 9, 13), batch("out", rows, 13)
+    bias = np.arange(13, dtype=np.float32)
+    for kernel in [None, *(k.name for k in gs.kernels() if "_direct_f32" in k.name)]:
+        out[...] = np.nan
+        np.testing.assert_array_equal(gs.matmul(a, b, bias=bias, out=out, kernel=kernel), a @ b + bias)

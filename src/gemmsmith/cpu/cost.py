@@ -49,7 +49,7 @@ class Cost:
             if strips > 1 and b_bytes > blocking.caches.l1:
                 busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
         elif strips < kernel.vectors:
-            fetching *= 1.3  # too few tiles of rows to prefetch every panel
+            fetching *= 1.15  # too few tiles of rows to prefetch every panel
         if (
             not self._route.stage_a
             and problem.a.access.rows.stride % 4096 == 0
