@@ -168,5 +168,5 @@ WORKLOADS = {
     ),
     "int8-weights": Workload("int8 weights", partial(_NarrowWeights, 8), shapes=_FEW_ROWS),
     "float32": Workload("float32 with bias and relu", partial(_Floats, "float32", "relu")),
-    "tf32": Workload("TF32 with bias and relu", partial(_Floats, "tf32", "relu")),
+    "fast-math": Workload("TF32 with bias and relu", partial(_Floats, "tf32", "relu")),
 }

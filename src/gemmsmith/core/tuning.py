@@ -1,14 +1,15 @@
-"""Tuning results: one versioned JSON file for each device and driver."""
+"""What the tuners share: a budget of time, and one versioned JSON file for each device and driver."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from .atomic_file import replacing
 from .folders import cache_folder, make_private
@@ -16,6 +17,22 @@ from .folders import cache_folder, make_private
 _LARGEST_FILE = 1 << 24  # bytes; far more than any search writes
 
 _Entry = TypeVar("_Entry")
+Shape = tuple[int, int, int]
+
+
+class Turn(NamedTuple):
+    """One kind of product at one shape, and when its search should end."""
+
+    name: str
+    shape: Shape
+    packed: bool
+    deadline: float
+
+    def __str__(self) -> str:
+        return f"{self.name} {'×'.join(map(str, self.shape))}, {'packed' if self.packed else 'plain'}"
+
+    def heading(self) -> dict[str, Any]:
+        return {"dtype": self.name, "shape": list(self.shape), "packed": self.packed}
 
 
 def size_class(m: int, n: int, k: int) -> tuple[int, int, int]:
@@ -25,6 +42,21 @@ def size_class(m: int, n: int, k: int) -> tuple[int, int, int]:
         return 1 << (max(size * size, 1).bit_length() // 2)
 
     return nearest(m), nearest(n), nearest(k)
+
+
+def check_shapes(shapes: list[Shape]) -> None:
+    if min(map(min, shapes)) < 1:
+        raise ValueError(f"shapes is {shapes}; every size must be at least 1")
+
+
+def share_time(tasks: list[tuple[str, Shape, bool]], seconds: float) -> Iterator[Turn]:
+    """Each (name, shape, packed) in turn, with an equal share of the time that is left, until none is."""
+    end = time.monotonic() + seconds
+    for index, task in enumerate(tasks):
+        now = time.monotonic()
+        if now >= end:
+            return
+        yield Turn(*task, now + (end - now) / (len(tasks) - index))
 
 
 class TuningFile(Generic[_Entry]):

@@ -20,14 +20,13 @@ from ..core.quantized import BLOCK_UNIT, Operand, Scaling
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.terms import make_terms
+from ..core.tuning import Shape, check_shapes, share_time
 from . import cost
 from .cards import named_card
 from .device import CudaBackend, backend_for
 from .plan import CudaPlan
 from .table import CudaKernel
 from .winners import Measured, problem_key
-
-Shape = tuple[int, int, int]
 
 
 class _Kind(NamedTuple):
@@ -39,7 +38,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "float32": _Kind(FLOAT32, FLOAT32),
-    "tf32": _Kind(FLOAT32, FLOAT32, Options(fast_math=True)),
+    "fast-math": _Kind(FLOAT32, FLOAT32, Options(fast_math=True)),
     "float16": _Kind(FLOAT16, FLOAT16),
     "bfloat16": _Kind(BFLOAT16, BFLOAT16),
     "int8": _Kind(INT8, INT8, Options(requantize=Requantize(1e4))),
@@ -64,8 +63,7 @@ def tune(
     names, shapes = dtypes or _DEFAULT_KINDS, shapes or _DEFAULT_SHAPES
     if unknown := set(names) - set(_KINDS):
         raise ValueError(f"{unknown.pop()!r} is not tuned on CUDA; use any of {', '.join(_KINDS)}")
-    if min(map(min, shapes)) < 1:
-        raise ValueError(f"shapes is {shapes}; every size must be at least 1")
+    check_shapes(shapes)
     backend = backend_for(named_card(device))
     # No GPU array holds 4-bit values, so those are always packed.
     tasks = [
@@ -76,23 +74,15 @@ def tune(
         if packed or _KINDS[name].b is not INT4
     ]
     start, results = time.monotonic(), []
-    for index, (name, shape, packed) in enumerate(tasks):
-        spent = time.monotonic() - start
-        if spent >= budget_seconds:
-            break
-        progress(
-            spent / budget_seconds, f"{name} {'×'.join(map(str, shape))}, {'packed' if packed else 'plain'}"
-        )
-        rig = _Rig(backend, _KINDS[name], shape, packed)
-        deadline = time.monotonic() + (budget_seconds - spent) / (len(tasks) - index)
-        timings = list(rig.search(deadline))
+    for turn in share_time(tasks, budget_seconds):
+        progress((time.monotonic() - start) / budget_seconds, str(turn))
+        rig = _Rig(backend, _KINDS[turn.name], turn.shape, turn.packed)
+        timings = list(rig.search(turn.deadline))
         measured: Measured = {kernel: option for option, kernel in sorted(timings, reverse=True)}
         backend.tuning.keep(problem_key(rig.problem), measured)
         best, kernel = min(timings)
         found = {"kernel": kernel, **best._asdict(), "speedup": timings[0][0].seconds / best.seconds}
-        results.append(
-            {"dtype": name, "shape": list(shape), "packed": packed, **found, "tried": len(timings)}
-        )
+        results.append({**turn.heading(), **found, "tried": len(timings)})
     progress(1.0, "done")
     return results
 

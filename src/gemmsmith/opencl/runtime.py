@@ -96,10 +96,6 @@ class Runtime:
             self._kernels[source] = kernel
         return self._kernels[source]
 
-    @property
-    def program_count(self) -> int:
-        return len(self._kernels)
-
     def check_process(self) -> None:
         if os.getpid() != self._process:
             raise UnsupportedError("OpenCL does not survive fork; start worker processes with 'spawn'")

@@ -31,7 +31,7 @@ WORKLOADS = {
     "int8": Workload(INT8, INT8),  # with a bias, and requantised
     "fast-math": Workload(FLOAT32, FLOAT32, fast_math=True),
     "int8-weights": Workload(FLOAT16, INT8),  # a scale for each column
-    "int4-weights": Workload(FLOAT16, INT4),  # a scale for each block
+    "int4": Workload(FLOAT16, INT4),  # a scale for each block
 }
 
 

@@ -19,6 +19,7 @@ from ..core.problem import Problem, describe
 from ..core.quantized import Operand, as_operand
 from ..core.rules import Side
 from ..core.terms import make_terms
+from ..core.tuning import Shape, check_shapes, share_time
 from . import backend as find_backend
 from . import cost, memory
 from .config import Config
@@ -30,8 +31,6 @@ from .search import neighbours
 from .table import make_row
 from .timing import Call, Stopwatch
 from .winners import Winner, problem_key
-
-Shape = tuple[int, int, int]
 
 _DEFAULT_SHAPES: dict[str, list[Shape]] = {
     "desktop": [(2048, 2048, 2048), (1, 4096, 4096), (128, 4096, 4096)],
@@ -59,8 +58,7 @@ def tune(
     backend = find_backend(parse_index(device), ())
     workloads = {name: find_workload(name) for name in dtypes or _DEFAULT_WORKLOADS}
     shapes = shapes or _DEFAULT_SHAPES[backend.profile.kind]
-    if min(map(min, shapes)) < 1:
-        raise ValueError(f"shapes is {shapes}; every size must be at least 1")
+    check_shapes(shapes)
     # The most rows come first, since they decide how weights are laid out.
     tasks = [
         (name, shape, packed)
@@ -68,27 +66,17 @@ def tune(
         for name in workloads
         for shape in sorted(set(shapes), reverse=True)
     ]
-    start = time.monotonic()
     stopwatch = Stopwatch(backend.runtime.context, backend.runtime.device)
-    results = []
-    for index, (name, shape, packed) in enumerate(tasks):
-        left = start + budget_seconds - time.monotonic()
-        if left <= 0:
-            break
-        deadline = time.monotonic() + left / (len(tasks) - index)
-        title = f"{name} {'×'.join(map(str, shape))}, {'packed' if packed else 'plain'}"
-        m, n, k = shape
-        for size, dtype in (
-            (m * k, workloads[name].a),
-            (k * n, workloads[name].b),
-            (m * n, workloads[name].a),
-        ):
-            backend.runtime.check_size(size * dtype.itemsize, f"an operand of {title}")
-        search = _Search(Rig(backend, stopwatch, Sample(workloads[name], *shape), packed), shape)
-        for kernel in search.run(deadline):
-            progress(min((time.monotonic() - start) / budget_seconds, 1.0), f"{title}: {kernel}")
+    start, results = time.monotonic(), []
+    for turn in share_time(tasks, budget_seconds):
+        workload, (m, n, k) = workloads[turn.name], turn.shape
+        for size, dtype in ((m * k, workload.a), (k * n, workload.b), (m * n, workload.a)):
+            backend.runtime.check_size(size * dtype.itemsize, f"an operand of {turn}")
+        search = _Search(Rig(backend, stopwatch, Sample(workload, m, n, k), turn.packed), turn.shape)
+        for kernel in search.run(turn.deadline):
+            progress(min((time.monotonic() - start) / budget_seconds, 1.0), f"{turn}: {kernel}")
         if search.best is not None:
-            results.append({"dtype": name, "shape": list(shape), "packed": packed, **search.summary()})
+            results.append({**turn.heading(), **search.summary()})
     progress(1.0, "done")
     return results
 
