@@ -109,11 +109,11 @@ def test_programs_and_scratch_serve_every_shape(queue, whole, kernel, monkeypatc
         np.testing.assert_array_equal(gs.matmul(a, b, device="opencl", kernel=kernel), a @ b)
 
     multiply(90, 200, 100)
-    programs = runtime.program_count
+    programs = len(runtime._kernels)
     monkeypatch.setattr(runtime, "allocate", None)
     for shape in [(1, 2, 2), (33, 65, 17), (64, 128, 64), (7, 1, 99)]:
         multiply(*shape)
-    assert runtime.program_count == programs
+    assert len(runtime._kernels) == programs
 
 
 def test_many_batches(queue, whole):
