@@ -1,5 +1,6 @@
 """A repeated call takes a shortcut, which must notice all that the first call would."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -103,3 +104,21 @@ def test_a_convolution_repeats_into_out(step, rng):
     for _ in range(3):
         x, out = whole(rng, (1, 6, 6, 4 * step))[..., ::step], np.empty((1, 6, 6, 5), np.float32)
         np.testing.assert_array_equal(layer(x, out=out), layer(x.copy()))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("operator", [gs.Gemm, gs.Conv2d])
+def test_a_requantised_result_keeps_its_parameters(operator, dtype):
+    weights = np.ones((4, 3) if operator is gs.Gemm else (1, 1, 4, 3), np.int8)
+    layer = operator(weights, requantize=gs.Requantize(0.5, 10))
+    for _ in range(3):
+        np.testing.assert_array_equal(layer(np.ones((1, 2, 2, 4), dtype)).dequantize(), 4)
+
+
+def test_shortcuts_do_not_hoard_the_scales_of_dropped_weights():
+    a, data, scales = np.ones((1, 4), np.float32), np.ones((4, 50_000), np.int8), []
+    for _ in range(40):
+        b = gs.Quantized(data, np.ones(50_000))
+        gs.matmul(a, b)
+        scales.append(weakref.ref(b.scale))
+    assert sum(scale() is not None for scale in scales) <= 10

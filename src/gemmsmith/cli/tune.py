@@ -56,7 +56,10 @@ def _first_gpu() -> str:
     for device in gs.devices():
         if device.partition(":")[0] in _TUNED_KINDS:
             return device
-    raise gs.UnsupportedError("no OpenCL or CUDA device was found, and the CPU needs no tuning")
+    raise gs.UnsupportedError(
+        "no OpenCL or CUDA device was found, and the CPU needs no tuning; "
+        "--device opencl or --device cuda says what is missing"
+    )
 
 
 def _table(results: list[dict[str, Any]]) -> Table:

@@ -20,6 +20,7 @@ from .replay import Replay, replay_key
 
 _PLANS_KEPT = 256
 _TERMS_KEPT = 8
+_MOST_TERMS_REPLAYED = 1 << 13  # elements, since `matmul`'s shortcuts outlive the weights that they served
 _LARGEST_TERM_KEPT = 1 << 18  # elements; per-row parameters of a huge `a` should die with it
 
 _Value = TypeVar("_Value")
@@ -78,7 +79,7 @@ class Site:
         """Compute a call, and leave a shortcut for the next with the same key.
 
         `form` is `form_of(call)`, or None if `b` and the options never change here. The shortcut is a
-        `Replay`, a `HostReplay` or, if `bare`, a function from the operands' ndarrays to a new one.
+        `Replay`, a `HostReplay` or, if `bare`, a function from the operands' ndarrays to a new result.
         """
         (array, scaling), b, out, accumulate, _, device, window = call
         key = (array.spec, scaling and scaling.form, out and out.spec, accumulate, form, device, window)
@@ -174,15 +175,17 @@ def _shortcut(
         return None
     on_host = cast(HostPlan, plan)
     if bare:
-        return on_host.bind(
-            b._variants[problem.layout] if isinstance(b, Packed) else None, terms.arrays, a.kind
-        )
+        storage, scaling = b._variants[problem.layout] if isinstance(b, Packed) else None, terms.result
+        bound = on_host.bind(storage, terms.arrays, a.kind)
+        return bound if scaling is None else lambda values: quantized_result(bound(values), scaling)
     if not problem.packed and problem.mode is not Mode.EXACT and (problem.block or problem.b_shifted):
         return None  # these parameters are packed at each call, as `b` is
     if bias and not constant:
         if not bias.spec.dtype.is_float or terms.arrays.get("bias", bias) is not bias:
             return None
         terms = terms._replace(arrays={name: term for name, term in terms.arrays.items() if name != "bias"})
+    if not constant and sum(term.handle.size for term in terms.arrays.values()) > _MOST_TERMS_REPLAYED:
+        return None
     return HostReplay(problem, on_host, terms, a.kind)
 
 

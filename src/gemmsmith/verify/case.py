@@ -99,6 +99,7 @@ class Case:
     bounds: bool = False
     fast_math: bool = False
     quantize_input: str | None = None
+    repeated: bool = False  # judge the second such call, which may take a shortcut
     seed: int = 0
 
     def __str__(self) -> str:

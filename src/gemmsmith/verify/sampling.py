@@ -39,7 +39,7 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     fields |= {name: own.choice((1.0, 1.0, 1.0, 0.0, -0.5, 3.0)) for name in ("alpha", "beta")}
     largest = (8, 70, 70) if fields["entry"] == "conv" else (150, 300, 300)
     fields |= {name: _size(own, size) for name, size in zip("mnk", largest, strict=True)}
-    return legal(Case(device, seed=seed, **fields))
+    return legal(Case(device, seed=seed, repeated=own.random() < 0.5, **fields))
 
 
 def check_random(

@@ -117,16 +117,16 @@ class Trial:
         case, b = self.case, self.b
         options: dict[str, Any] = self.options | {"kernel": case.kernel, "device": case.device}
         options["bias"] = self._bias.array if self._bias else None
-        target: dict[str, Any] = {
-            "out": self._out.array if self._out else None,
-            "accumulate": case.accumulate,
-        }
         if case.entry in ("layer", "conv"):
             layer = (gs.Conv2d if case.entry == "conv" else gs.Gemm)(b, **self._geometry, **options)
-            return (layer.explain if explain else layer)(self.a, **target)
-        if case.entry == "packed":
-            b = gs.pack(b, fast_math=case.fast_math, device=case.device)
-        return (gs.explain if explain else gs.matmul)(self.a, b, **target, **options)
+            call = partial(layer.explain if explain else layer, self.a, accumulate=case.accumulate)
+        else:
+            b = gs.pack(b, fast_math=case.fast_math, device=case.device) if case.entry == "packed" else b
+            operator = gs.explain if explain else gs.matmul
+            call = partial(operator, self.a, b, accumulate=case.accumulate, **options)
+        if case.repeated and not explain:
+            call(out=self._out and Placed(self._out.original, case.out_layout, case.edge, self._memory).array)
+        return call(out=self._out and self._out.array)
 
     def _place(self, name: str, values: Array, layout: str) -> Placed:
         self._inputs[name] = Placed(values, layout, self.case.edge, self._memory)
