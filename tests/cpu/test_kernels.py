@@ -34,3 +34,13 @@ def test_tiny_batches_step_by_their_own_strides(rows, shared, rng):
     for kernel in [None, *(k.name for k in gs.kernels() if "_direct_f32" in k.name)]:
         out[...] = np.nan
         np.testing.assert_array_equal(gs.matmul(a, b, bias=bias, out=out, kernel=kernel), a @ b + bias)
+
+
+@pytest.mark.parametrize("kernel", [k.name for k in gs.kernels() if "_dot_f32" in k.name])
+@pytest.mark.parametrize("depth", [3, 100, 9001])
+@pytest.mark.parametrize("order", ["<", ">"])
+def test_dot_kernels_transpose_a_few_columns(kernel, depth, order, rng):
+    a = rng.integers(-3, 4, (3, 21, depth)).astype(np.float32)
+    for columns in (2, 5, 8):
+        b = rng.integers(-3, 4, (3, depth, columns)).astype(f"{order}f4")
+        np.testing.assert_array_equal(gs.matmul(a, b, kernel=kernel), a @ b)

@@ -100,7 +100,8 @@ class Cost:
         """Packing and widening."""
         blocking, problem, multiplier, cycles = self._blocking, self._problem, self._multiplier, 0.0
         if self._route.pack_b:
-            cycles += weights * problem.b.dtype.itemsize / 32 * _PACKING[placement_of_b(problem.b, problem.n)]
+            placement = "strided" if self._kernel.method == "dot" else placement_of_b(problem.b, problem.n)
+            cycles += weights * problem.b.dtype.itemsize / 32 * _PACKING[placement]
             cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
         if self._route.expand_b:
             vectors = weights / multiplier.depth / multiplier.lanes

@@ -33,10 +33,11 @@ from .layout import Layout
 # gemv         as hybrid, for few rows: wide, and prefetching B, which it reads once
 # direct       as hybrid, with B in place
 # gemv_direct  B in place, a few of its rows at a time
-# dot          A and B in place, with vectors along K
+# dot          A and B in place, with vectors along K; a B of few columns is transposed if need be
 Method = Literal["hybrid", "interleaved", "gemv", "direct", "gemv_direct", "dot"]
 Tiles = Mapping[Method, Sequence[tuple[int, int]]]  # rows × vectors; for `dot`, rows × columns
 
+_FEW_COLUMNS = 8
 _NUMBERS = dtypes.ALL - NIBBLES
 
 
@@ -51,7 +52,13 @@ class CpuKernel(Kernel):
 
     @property
     def reads_b_in_place(self) -> bool:
-        return self.method in ("direct", "gemv_direct", "dot")
+        return self.method in ("direct", "gemv_direct")
+
+    def packs(self, problem: Problem) -> bool:
+        """Whether it packs B as it goes."""
+        if problem.packed or self.reads_b_in_place:
+            return False
+        return self.method != "dot" or not _has_contiguous_columns(problem)
 
 
 class Family(NamedTuple):
@@ -133,11 +140,14 @@ def _contiguous_columns(layout: Layout) -> Requirement:
     def holds(problem: Problem) -> bool:
         if problem.packed:
             return problem.layout == layout
-        return not problem.b.swapped and (
-            problem.k <= 1 or problem.b.access.rows.stride == layout.element.itemsize
-        )
+        return problem.n <= _FEW_COLUMNS or _has_contiguous_columns(problem)
 
-    return Requirement(f"a b of native {layout.element} with contiguous columns, such as w.T", holds)
+    return Requirement(f"a b with contiguous columns, such as w.T, or at most {_FEW_COLUMNS} of them", holds)
+
+
+def _has_contiguous_columns(problem: Problem) -> bool:
+    b = problem.b
+    return not b.swapped and (problem.k <= 1 or b.access.rows.stride == b.dtype.itemsize)
 
 
 def _only(*members: DType) -> frozenset[DType]:

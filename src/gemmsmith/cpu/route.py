@@ -83,7 +83,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         run=run,
         merged_taps=merged_taps,
         stage_a=not in_place,
-        pack_b=not problem.packed and not kernel.reads_b_in_place,
+        pack_b=kernel.packs(problem),
         expand_b=kernel.method == "interleaved"
         and not multiplier.a_in_blocks
         and layout[:3] != multiplier.native[:3],
