@@ -44,3 +44,11 @@ def test_dot_kernels_transpose_a_few_columns(kernel, depth, order, rng):
     for columns in (2, 5, 8):
         b = rng.integers(-3, 4, (3, depth, columns)).astype(f"{order}f4")
         np.testing.assert_array_equal(gs.matmul(a, b, kernel=kernel), a @ b)
+
+
+@pytest.mark.parametrize("depth", [3, 5, 147, 2049])
+def test_what_follows_a_row_of_odd_length_stays_out_of_it(depth):
+    a = np.full((7, depth + 1), np.nan, "bfloat16")[:, :depth]
+    a[...] = 1
+    layer = gs.Gemm(np.ones((depth, 70), "bfloat16"), out_dtype="float32")
+    np.testing.assert_array_equal(layer(a), depth)

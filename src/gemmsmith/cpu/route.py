@@ -73,7 +73,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         and problem.a.contiguous
         and not problem.a.swapped
         and not row_sums
-        and run % multiplier.depth_unit(weights) == 0
+        and multiplier.takes_in_place(run, weights, segments > 1)
         and (segments == 1 or (kernel.method == "hybrid" and not weights.scaled))
     )
     return Route(

@@ -83,6 +83,10 @@ class Multiplier:
         """Staging pads A with zeros to a multiple of this."""
         return BLOCK_UNIT if weights.scaled else max(weights.layout.group, self.depth, len(self.a_order))
 
+    def takes_in_place(self, length: int, weights: Format, indirect: bool) -> bool:
+        """Whether runs of A this long need no padding."""
+        return length % self.depth_unit(weights) == 0
+
     def unroll(self, weights: Format) -> int:
         """Steps per pass of the inner loop: about four multiplications deep, and a whole cache line."""
         step = self.depth_unit(weights)

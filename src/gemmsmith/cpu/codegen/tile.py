@@ -90,6 +90,7 @@ class Tile:
         self._a: list[Value] = []
         self._b = list(self.panels)
         self._first_row: Value | int = 0
+        self.depth = self.work.depth  # of this block of K, or of as much as `along_k` should cover
         self.staged_stride = self.work.job.staged_stride  # read here, outside the loop over K
 
     def single_row(self, row: Value) -> Tile:
@@ -125,7 +126,7 @@ class Tile:
         work = self.work
         if not self.reading.indirect:
             self._a = [self.row_entry(work.a_rows, row) + work.a_offset for row in range(self.rows)]
-            self._run(work.depth, step, unroll, body, whole_pass)
+            self._run(self.depth, step, unroll, body, whole_pass)
             return
         job = work.job
         table, skipped, done = Variable(work.a_rows), Variable(work.a_offset), Variable(0)

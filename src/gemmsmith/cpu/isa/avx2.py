@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from .. import kernel as rows
-from ..codegen.multipliers import DotProducts
 from ..codegen.pairs import CrossedPairs, PairProducts
 from ..kernel import CpuKernel, Tiles
 from ..machine import Cpu
-from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd
+from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
 
 AVX2 = X86(
     "avx2",
@@ -78,7 +77,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
 
 def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     instruction = "llvm.x86.avx512.vpdpbusd.256"
-    dots = DotProducts(AVX_VNNI, INT32, UINT8, INT8, depth=4, instruction=instruction)
+    dots = WordProducts(AVX_VNNI, INT32, UINT8, INT8, depth=4, instruction=instruction)
     blocks = VnniBlocks(AVX_VNNI, FLOAT32, INT8, INT8, depth=4, cycles=0.65, instruction=instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels({"hybrid": [(6, 2), (4, 3)], "gemv": [(1, 8)]})

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from .. import kernel as rows
-from ..codegen.multipliers import DotProducts
 from ..codegen.pairs import PairProducts
 from ..ir import F32, Value, call, constant
 from ..kernel import CpuKernel, Tiles
 from ..layout import Layout
 from ..machine import Cpu
 from .avx2 import AVX2
-from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, vpmaddwd
+from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
 
 def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     instruction = "llvm.x86.avx512.vpdpbusd.512"
-    dots = DotProducts(AVX512_VNNI, INT32, UINT8, INT8, 4, _cycles(cpu), instruction)
+    dots = WordProducts(AVX512_VNNI, INT32, UINT8, INT8, 4, _cycles(cpu), instruction)
     blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, 4, _cycles(cpu) + 0.25, instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels(
@@ -106,7 +105,7 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
 def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     # Intel's vdpbf16ps does fewer products per cycle than its float32 multiply-add; AMD's does twice as many.
     cycles = _cycles(cpu) if cpu.is_zen else 2.0
-    dots = DotProducts(
+    dots = WordProducts(
         AVX512_BF16, FLOAT32, BFLOAT16, BFLOAT16, 2, cycles, "llvm.x86.avx512bf16.dpbf16ps.512"
     )
     family = rows.bfloat16_products(dots, Layout(BFLOAT16, dots.lanes, 2))

@@ -6,7 +6,26 @@ from dataclasses import dataclass
 
 from ...core.dtypes import UINT8, DType
 from ..codegen.blocks import BlockProducts
-from ..ir import I8, I16, I32, U8, VOID, Type, Value, assembly, call, constant, intrinsic, select, stack, when
+from ..codegen.multipliers import DotProducts, outer_product
+from ..codegen.tile import Sums, Tile
+from ..codegen.vectors import round_down
+from ..ir import (
+    I8,
+    I16,
+    I32,
+    U8,
+    U32,
+    VOID,
+    Type,
+    Value,
+    assembly,
+    call,
+    constant,
+    intrinsic,
+    select,
+    stack,
+    when,
+)
 from ..layout import Format
 from .base import Isa
 
@@ -62,6 +81,36 @@ def _multiply_bytes(unsigned: Value, signed: Value) -> Value:
     size = unsigned.type.size
     name = "llvm.x86.avx512.pmaddubs.w.512" if size == 64 else "llvm.x86.avx2.pmadd.ub.sw"
     return call(name, I16 * (size // 2), unsigned.view(U8), signed.view(I8))
+
+
+@dataclass(frozen=True)
+class WordProducts(DotProducts):
+    """Reads a row's last, partial word backwards from its end, so that a ragged K needs no staging."""
+
+    def _mends_ends(self, weights: Format, indirect: bool) -> bool:
+        return weights.layout.group == self.depth and not indirect
+
+    def takes_in_place(self, length: int, weights: Format, indirect: bool) -> bool:
+        mended = self._mends_ends(weights, indirect) and length > self.depth
+        return mended or super().takes_in_place(length, weights, indirect)
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        if not self._mends_ends(tile.reading.weights, tile.reading.indirect):
+            return super().multiply_tile(tile)
+        depth, tile.depth = tile.depth, round_down(tile.depth, self.depth)
+        sums = super().multiply_tile(tile)
+
+        def a(row: int) -> Value:
+            word = (tile.a(row) + (depth - self.depth) * self.a.itemsize).load(U32)
+            missing = (tile.depth + self.depth - depth).to(U32) * self.a.bits
+            return (word.splat(self.lanes) >> missing.splat(self.lanes)).view(I32)
+
+        def b(vector: int) -> Value:
+            return tile.load_b(vector, tile.depth, I32 * self.lanes)
+
+        with when(tile.depth < depth):
+            outer_product(sums, a, b, self.multiply_add)
+        return sums
 
 
 @dataclass(frozen=True)
