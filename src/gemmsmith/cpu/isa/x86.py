@@ -103,7 +103,8 @@ class WordProducts(DotProducts):
         def a(row: int) -> Value:
             word = (tile.a(row) + (depth - self.depth) * self.a.itemsize).load(U32)
             missing = (tile.depth + self.depth - depth).to(U32) * self.a.bits
-            return (word.splat(self.lanes) >> missing.splat(self.lanes)).view(I32)
+            shifted: Value = word.splat(self.lanes) >> missing.splat(self.lanes)
+            return shifted.view(I32)
 
         def b(vector: int) -> Value:
             return tile.load_b(vector, tile.depth, I32 * self.lanes)
