@@ -129,11 +129,12 @@ def _a_core_for_each_thread() -> Iterator[None]:
         return
     *others, own = sorted(cores)
     # Threads that a library has placed itself stay where they are. A pool's own are numbered in a row.
-    tasks = sorted(map(int, os.listdir("/proc/self/task")))
-    free = [task for task in tasks if os.sched_getaffinity(task) == cores]
-    caller, places = threading.get_native_id(), cycle(others)
-    for task in free:
-        os.sched_setaffinity(task, {own if task == caller else next(places)})
+    caller, places, free = threading.get_native_id(), cycle(others), []
+    for task in sorted(map(int, os.listdir("/proc/self/task"))):
+        with suppress(ProcessLookupError):  # The pool of the last shape may be ending.
+            if os.sched_getaffinity(task) == cores:
+                os.sched_setaffinity(task, {own if task == caller else next(places)})
+                free.append(task)
     try:
         yield
     finally:
