@@ -74,9 +74,9 @@ class Placed:
 
     def __init__(self, values: Array, layout: str = "dense", edge: str = "end", memory: Memory | None = None):
         self._memory = memory or Memory()
-        self._view, size = _arrange(values, layout, edge)
-        if not self._memory.can_hold(self._view):
-            self._view, size = _arrange(values, "dense", edge)
+        # An unaligned layout shows in the offset only at the start; at the end it shifts the buffer.
+        held = self._memory.can_hold(_arrange(values, layout, "start")[0])
+        self._view, size = _arrange(values, layout if held else "dense", edge)
         if not self._memory.can_hold(self._view):
             self._memory = Memory()
         self._before = np.full(size, _CANARY, np.uint8)
