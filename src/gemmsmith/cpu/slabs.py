@@ -54,7 +54,7 @@ def cut_into_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> Slabs | N
     count = count_slabs(cores, problem, kernel)
     if count < 2:
         return None
-    # If the last slab may end within a kernel's step, an odd depth has A staged, and so padded.
+    # If the last slab may end within a kernel's step, an odd depth makes the route expect a ragged end.
     depth = round_up(ceil_div(problem.k, count), _LONGEST_STEP) + bool(problem.k % _LONGEST_STEP)
     count, sums, (m, n) = ceil_div(problem.k, depth), problem.sums, (problem.m, problem.n)
     size = sums.itemsize

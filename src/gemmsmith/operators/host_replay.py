@@ -11,7 +11,7 @@ from numpy import may_share_memory, ndarray
 from ..core.arrays import Kind, note_written, tensor_of, tensor_values
 from ..core.backend import HostPlan
 from ..core.problem import Problem
-from ..core.quantized import Quantized, quantized_result
+from ..core.quantized import Quantized
 from ..core.terms import Terms
 from ..cpu import threads
 from .packed import Packed
@@ -64,7 +64,7 @@ class HostReplay:
 
     def __init__(self, problem: Problem, plan: HostPlan, terms: Terms, kind: Kind) -> None:
         self._run, self._layout = plan.bind_terms(terms.arrays, kind), problem.layout
-        self._as_tensor, self._dtype, self._scaling = kind == "torch", problem.result.dtype, terms.result
+        self._as_tensor, self._dtype = kind == "torch", problem.result.dtype
 
     def __call__(self, arrays: tuple[Any, ...], target: Any) -> Any:
         """The result; or None, with nothing done, if the call has to go the long way."""
@@ -85,4 +85,4 @@ class HostReplay:
         else:
             self._run(a, weights, out, bias)
             note_written(target)
-        return target if self._scaling is None else quantized_result(target, self._scaling)
+        return target

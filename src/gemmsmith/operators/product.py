@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from ..core.arrays import Array, export, note_written
 from ..core.backend import Backend, HostPlan, Plan, Storage
 from ..core.problem import Problem
-from ..core.quantized import Operand, quantized_result
+from ..core.quantized import Operand, Scaling, quantized_result
 from ..core.rules import Mode
 from ..core.terms import Terms, make_terms
 from .call import Call, form_of, side_of
@@ -109,7 +109,7 @@ class Site:
             if shortcut_key is not None:
                 shortcut = _shortcut(call, prepared, terms, result, form is None, bare)
                 if shortcut is not None:
-                    remember(self.shortcuts, shortcut_key, shortcut)
+                    remember(self.shortcuts, shortcut_key, _with_scaling(shortcut, terms.result))
         if out is None:
             target = export(
                 result if resident or not array.on_host else _fetched(result, problem), array.kind
@@ -175,9 +175,8 @@ def _shortcut(
         return None
     on_host = cast(HostPlan, plan)
     if bare:
-        storage, scaling = b._variants[problem.layout] if isinstance(b, Packed) else None, terms.result
-        bound = on_host.bind(storage, terms.arrays, a.kind)
-        return bound if scaling is None else lambda values: quantized_result(bound(values), scaling)
+        storage = b._variants[problem.layout] if isinstance(b, Packed) else None
+        return on_host.bind(storage, terms.arrays, a.kind)
     if not problem.packed and problem.mode is not Mode.EXACT and (problem.block or problem.b_shifted):
         return None  # these parameters are packed at each call, as `b` is
     if bias and not constant:
@@ -187,6 +186,18 @@ def _shortcut(
     if not constant and sum(term.handle.size for term in terms.arrays.values()) > _MOST_TERMS_REPLAYED:
         return None
     return HostReplay(problem, on_host, terms, a.kind)
+
+
+def _with_scaling(shortcut: Callable[..., Any], scaling: Scaling | None) -> Callable[..., Any]:
+    """Shortcuts give bare arrays, which a requantising call has to wrap."""
+    if scaling is None:
+        return shortcut
+
+    def wrapping(*arguments: Any) -> Any:
+        result = shortcut(*arguments)
+        return None if result is None else quantized_result(result, scaling)
+
+    return wrapping
 
 
 def _first_on_device(call: Call) -> Array | None:

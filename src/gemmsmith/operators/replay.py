@@ -9,7 +9,7 @@ from typing import Any
 from ..core.arrays import Array, note_written
 from ..core.backend import Backend, Plan
 from ..core.problem import Problem
-from ..core.quantized import Operand, Quantized, quantized_result
+from ..core.quantized import Operand, Quantized
 from ..core.terms import Terms
 from .packed import Packed
 
@@ -69,7 +69,6 @@ class Replay:
         self._b = None if isinstance(b, Packed) else b.array[1:]
         self._bias = bias[1:] if bias and not bias.on_host and "bias" in terms.arrays else None
         self._terms = {name: term for name, term in terms.arrays.items() if name != "bias" or not self._bias}
-        self._scaling = terms.result
 
     def __call__(self, a: Any, b: Any, bias: Any, out: Any) -> Any:
         """The result; or None, with nothing done, if the call has to go the long way."""
@@ -98,4 +97,4 @@ class Replay:
         self._plan(inputs[0], weights, result, terms)
         if out is not None:
             note_written(out)
-        return result.handle if self._scaling is None else quantized_result(result.handle, self._scaling)
+        return result.handle
