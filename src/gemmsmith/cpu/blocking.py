@@ -59,7 +59,8 @@ class Blocking:
             longest = _EXACT_DEPTH
         one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
         if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
-            longest //= 2  # packing dominates, and shallower blocks are wider, so it reads longer runs
+            # Fetching B dominates, and shallower blocks are wider, so they are read in longer runs.
+            longest //= 2 if self.near_l3 or problem.m > _FEW_ROWS // 2 else 8
         k = max(problem.k, 1)
         return round_up(ceil_div(k, ceil_div(k, longest)), _DEPTH_UNIT)
 

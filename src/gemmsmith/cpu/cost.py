@@ -5,6 +5,9 @@ It need only rank kernels and splits. The constants were fitted on Zen 3, Zen 4 
 
 from __future__ import annotations
 
+import math
+
+from ..core.problem import Problem
 from .blocking import Blocking
 from .layout import ceil_div, round_up
 from .route import placement_of_a, placement_of_b
@@ -15,9 +18,18 @@ CLOCK = 3e9
 _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
-_FEW_ROWS = 64
+_STARTING_TILE_UNIT = 900
+_FEW_ROWS, _PAGE = 64, 4096
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
+
+
+def slice_bytes(problem: Problem, columns: int) -> int:
+    """The cache that some columns of an unpacked B take up. Rows a round stride apart share few sets."""
+    run = columns * problem.b.dtype.itemsize
+    return problem.k * (
+        max(run, math.gcd(problem.b.access.rows.stride, _PAGE)) if problem.b.contiguous else run
+    )
 
 
 class Cost:
@@ -57,8 +69,8 @@ class Cost:
             and blocking.chunk > blocking.tile_columns
         ):
             busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
-        if self._multiplier.row_unit > 1 and strips == 1:
-            fetching *= 1.1  # a tile load waits for all its lines, where vector loads run ahead
+        if not self._multiplier.in_registers:
+            busy += _STARTING_TILE_UNIT
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
         passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
         fetching += a_bytes * passes / self._l3_rate
@@ -94,7 +106,8 @@ class Cost:
         if self._kernel.method == "dot":  # whole vectors of both, which often straddle two cache lines
             return max(pipes, (rows + vectors) * multiplier.isa.vector_bytes / 42, 4.0) * 1.05
         # Each load takes a little even when loads are not the limit, and B's come from further away.
-        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors
+        spilled = max(0, rows + vectors - multiplier.isa.pointers)
+        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors + 0.7 * spilled
 
     def _preparing_b(self, weights: int, columns: int, fetching: float) -> float:
         """Packing and widening."""
@@ -105,7 +118,7 @@ class Cost:
             cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
         if self._route.expand_b:
             vectors = weights / multiplier.depth / multiplier.lanes
-            cycles += vectors * (1.7 + multiplier.widening_cycles(self._route.weights))
+            cycles += vectors * (2.2 + multiplier.widening_cycles(self._route.weights))
             cycles += _TILE * blocking.blocks * ceil_div(columns, self._kernel.layout.width)
         return cycles
 
@@ -127,11 +140,17 @@ class Cost:
         """A thread that meets the same B at every call keeps it in L2 if it fits."""
         problem = self._problem
         everything = b_bytes * problem.batches * problem.n / columns
-        if max(b_bytes, everything / threads) <= self._l2 and (problem.packed or threads == 1):
+        if max(b_bytes, everything / threads) <= self._l2 and not self._slices_conflict(columns):
             return _L2_RATE
         if everything <= self._blocking.caches.l3:
             return self._l3_rate
         return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
+
+    def _slices_conflict(self, columns: int) -> bool:
+        problem = self._problem
+        return (
+            not problem.packed and columns < problem.n and slice_bytes(problem, columns) > self._l2 * 3 // 4
+        )
 
     def _reading_in_place(self, strips: int, columns: int, fetching: float) -> float:
         """Each row of an unpacked B has a line and perhaps a page of its own, in few cache sets."""
@@ -139,11 +158,11 @@ class Cost:
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
             return 0.0
-        near = self._problem.batches * self._problem.k * stride <= self._l2 * 3 // 4
+        near = self._problem.batches * slice_bytes(self._problem, columns) <= self._l2 * 3 // 4
         if strips == 1 and (near or stride <= blocking.tile_columns * self._problem.b.dtype.itemsize):
             return 0.0  # B is read once, and either from L2 or straight through
         steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
         # The first pass waits for each row that no prefetcher can foresee.
-        waiting = 60 / strips if stride > 2048 and self._problem.k * stride > 2 * self._l2 else 0
+        waiting = 60 / strips if stride > 2048 and slice_bytes(self._problem, columns) > 2 * self._l2 else 0
         return steps * (waiting + (4.0 if conflicting else 1.4)) + fetching * (2 if conflicting else 0.7)

@@ -45,7 +45,7 @@ class CpuBackend(CpuTable):
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
         schedule, team = self.schedule(problem, kernel), self._team(threads)
-        slabs = cut_into_slabs(self.cpu.cores, problem, kernel)
+        slabs = cut_into_slabs(self.cpu, problem, kernel)
         if slabs is None:
             return CpuPlan(problem, schedule.blocking.route, job_for(schedule, team))
         adder, _ = select(self, slabs.adding, threads)

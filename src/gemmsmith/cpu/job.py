@@ -112,6 +112,7 @@ class Job(Record):
     prefetch_out = Field()  # a tile asks for its lines of the result before it multiplies
     prefetch_out_rows = Field()  # of the result in each pass, for a kernel that fetches them
     prefetch_distance = Field()  # for a kernel that streams B
+    prefetch_every_line = Field()  # and into L1 too; otherwise the hardware fills the gaps
     parameter_distance = Field()
 
     a_itemsize = Field()

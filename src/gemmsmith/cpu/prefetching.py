@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
+from ..core.problem import Problem
 from .blocking import Blocking
 from .kernel import CpuKernel
 from .layout import ceil_div
@@ -14,25 +15,36 @@ from .schedule import Split
 _MOST_PARTS = 8
 _PAGE = 4096  # the hardware follows one run in each, so it needs no help with rows this long
 _SHORT_RUN = 2048  # bytes of a row, too few for the hardware to start prefetching
+_SHORT_PANEL = 5000  # bytes; where long runs need no help, shorter panels are fetched a tile ahead
 
 
 def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
-    if kernel.multiplier.prefetches_itself:
-        return None
     if kernel.method in ("hybrid", "interleaved", "direct"):
         return "shared"
-    narrow = kernel.layout.element.bits <= 8
-    return "streams" if narrow or kernel.multiplier.isa.stream_distance else None
+    helped = kernel.layout.element.bits <= 8 or kernel.multiplier.isa.stream_distance
+    return "streams" if helped and kernel.multiplier.in_registers else None
 
 
 def prefetch_fields(blocking: Blocking, split: Split, addressing: Mapping[str, int]) -> dict[str, int]:
-    multiplier, weights = blocking.route.multiplier, blocking.route.multiplied
+    problem, multiplier, weights = blocking.problem, blocking.route.multiplier, blocking.route.multiplied
     pass_depth = multiplier.depth_unit(weights) * multiplier.unroll(weights)
-    if multiplier.prefetches_itself:
-        return {"prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth)}
     if prefetch_style(blocking.kernel) == "shared":
-        return _next_block_of_b(blocking, addressing, pass_depth) | _rows(blocking, split, pass_depth)
-    return _streams_of_b(blocking, split, addressing)
+        fields = _next_block_of_b(blocking, addressing, pass_depth) | _rows(blocking, split, pass_depth)
+    else:
+        fields = _streams_of_b(blocking, split, addressing)
+    if not multiplier.in_registers:  # a tile unit has no time to spare, and spreads its prefetches out
+        fields |= {
+            "prefetch_a_distance": 0,
+            "prefetch_out": 0,
+            "prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth),
+        }
+        if _bytes_of_b(problem) <= split.threads * blocking.caches.l2 // 2:
+            fields["prefetch_streams"] = 0
+    return fields
+
+
+def _bytes_of_b(problem: Problem) -> int:
+    return problem.batches * problem.k * problem.n * problem.b.dtype.itemsize
 
 
 def _next_block_of_b(blocking: Blocking, addressing: Mapping[str, int], pass_depth: int) -> dict[str, int]:
@@ -76,7 +88,7 @@ def _streams_of_b(blocking: Blocking, split: Split, addressing: Mapping[str, int
     """The hardware follows a long run by itself, but loses time at the start of each short one."""
     problem, kernel, caches = blocking.problem, blocking.kernel, blocking.caches
     # Under one row, prefetches only slow a B that is in L3. More rows leave the hardware too little ahead.
-    b_bytes = problem.batches * problem.k * problem.n * problem.b.dtype.itemsize
+    b_bytes = _bytes_of_b(problem)
     distant = b_bytes > (caches.l3 // 2 if problem.m == 1 else caches.l2)
     if kernel.method == "gemv_direct":
         run, per_k = problem.n * problem.b.access.step // split.column_tasks, addressing["b_bytes_per_k"]
@@ -85,12 +97,18 @@ def _streams_of_b(blocking: Blocking, split: Split, addressing: Mapping[str, int
     short_columns = b_bytes > caches.l2 and problem.k * problem.b.dtype.itemsize < _SHORT_RUN
     if kernel.method == "dot" and not (distant or short_columns):
         return {}
+    distance = blocking.route.multiplier.isa.stream_distance
+    if kernel.method == "gemv" and distance and not blocking.near_l3:
+        # These cores follow panels in cache by themselves, and from memory need every line asked for.
+        # Weights in blocks are a language model's, so they come from memory however small they are.
+        distance *= 2 * bool(problem.block or b_bytes > caches.l3 // 2)
+        return {"prefetch_distance": distance, "parameter_distance": distance // 4, "prefetch_every_line": 1}
     tile_bytes = blocking.tile_columns * problem.k * kernel.layout.element.bits // 8
-    if tile_bytes <= caches.l2 // 4 and not blocking.route.pack_b:
+    short = tile_bytes <= (caches.l2 // 4 if distance else kernel.vectors * _SHORT_PANEL)
+    if short and not blocking.route.pack_b:
         panels = kernel.vectors * max(1, 2 * _PAGE // max(tile_bytes, 1))  # whole tiles
         return {
             "prefetch_distance": panels * addressing["panel_stride"],
             "parameter_distance": panels * addressing["parameter_stride"],
         }
-    distance = blocking.route.multiplier.isa.stream_distance
     return {"prefetch_distance": distance, "parameter_distance": distance // 4}

@@ -35,6 +35,7 @@ class Schedule:
         self._problem, self._cost = problem, Cost(self.blocking)
         self._row_units = ceil_div(problem.m, self.blocking.tile_rows)
         self._column_units = ceil_div(problem.n, self.blocking.tile_columns)
+        self._grids: dict[int, Split] = {}
 
     @cached_property
     def _alone(self) -> float:
@@ -42,6 +43,11 @@ class Schedule:
 
     def grid(self, threads: int) -> Split:
         """The quickest way to give each thread one region."""
+        if threads not in self._grids:
+            self._grids[threads] = self._quickest_grid(threads)
+        return self._grids[threads]
+
+    def _quickest_grid(self, threads: int) -> Split:
         batches = self._problem.batches
         best = Split(1, batches, 1, 1, False, self._alone + _CALL)
         threads = min(threads, int(self._alone / _LEAST_PER_THREAD))

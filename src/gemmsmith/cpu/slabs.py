@@ -16,9 +16,11 @@ from ..core.epilogue import Epilogue, Scalars
 from ..core.geometry import Access, Walk
 from ..core.problem import Placed, Problem
 from ..core.rules import Mode
+from .cost import slice_bytes
 from .kernel import CpuKernel
 from .launch import Launch
 from .layout import ceil_div, round_up
+from .machine import Cpu
 from .memory import result_maker
 
 _FEWEST_CORES, _MOST_SLABS = 8, 16
@@ -30,14 +32,16 @@ _LONG_RUN = 8192  # bytes of a row of B that a thread reads as quickly as a whol
 _SMALL_RESULT = 4096  # elements, which are too few tiles for many threads
 
 
-def count_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> int:
+def count_slabs(cpu: Cpu, problem: Problem, kernel: CpuKernel) -> int:
     """It may depend on the kernel's arithmetic but not on its tile, which varies with the threads."""
+    cores = cpu.cores
     if cores < _FEWEST_CORES or problem.packed or problem.batches > 1 or problem.mode is not Mode.FLOAT:
         return 1
     m, n, k = problem.m, problem.n, problem.k
     row_bytes = n * problem.b.dtype.itemsize
     streamed = kernel.method == "gemv_direct" or (m <= _FEW_ROWS and problem.b.contiguous and n > 1)
-    short_runs = streamed and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
+    evicted = slice_bytes(problem, ceil_div(n, cores)) > cpu.caches.l2 * 3 // 4
+    short_runs = streamed and evicted and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
     few_tiles = m * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
     fitting = min(k // (_LEAST_DEPTH * min(m, 4)), _MOST_PARTIAL_BYTES // (m * n * problem.sums.itemsize))
     return max(1, min(cores, _MOST_SLABS, fitting)) if short_runs or few_tiles else 1
@@ -49,9 +53,9 @@ class Slabs(NamedTuple):
     shortfall: int  # of the last slab's K
 
 
-def cut_into_slabs(cores: int, problem: Problem, kernel: CpuKernel) -> Slabs | None:
+def cut_into_slabs(cpu: Cpu, problem: Problem, kernel: CpuKernel) -> Slabs | None:
     """None if the problem is better left whole."""
-    count = count_slabs(cores, problem, kernel)
+    count = count_slabs(cpu, problem, kernel)
     if count < 2:
         return None
     # If the last slab may end within a kernel's step, an odd depth makes the route expect a ragged end.

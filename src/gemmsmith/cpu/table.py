@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ class CpuTable:
         assert isinstance(kernel, CpuKernel)
         if problem.empty:
             return 0.0
-        slabs = cut_into_slabs(self.cpu.cores, problem, kernel)
+        slabs = cut_into_slabs(self.cpu, problem, kernel)
         if slabs is None:
             return self.schedule(problem, kernel).grid(threads).cycles / CLOCK
         return Schedule(self.cpu, slabs.multiplying, kernel).grid(threads).cycles / CLOCK + _ADDING_SLABS
@@ -97,7 +98,9 @@ class CpuTable:
             return able[0].arithmetic  # whatever the rows, so that a layer's bits do not depend on them
         if all(kernel.arithmetic == able[0].arithmetic for kernel in able):
             return able[0].arithmetic
-        return min(able, key=lambda kernel: self.estimate(problem, kernel, 1)).arithmetic
+        # It may not vary with the threads, so it has to suit both one and all of them.
+        counts = {1, self.cpu.cores}
+        return min(able, key=lambda k: math.prod(self.estimate(problem, k, n) for n in counts)).arithmetic
 
     def home_of(self, dtype: DType, depth: int, columns: int, purpose: Purpose) -> CpuKernel:
         """The kernel in whose layout such weights are packed."""

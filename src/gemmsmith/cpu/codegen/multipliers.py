@@ -45,7 +45,6 @@ class Multiplier:
     a_order: ClassVar[tuple[int, ...]] = (0,)  # how staging permutes each run of this many values
     a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
-    prefetches_itself: ClassVar[bool] = False  # the result's lines, rather than B
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
     in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them

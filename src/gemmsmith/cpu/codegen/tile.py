@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...core.quantized import BLOCK_UNIT
-from ..ir import F32, I8, I32, U8, Type, Value, Variable, forever, loop, minimum, select, when
+from ..ir import F32, I8, I32, U8, Type, Value, Variable, branch, forever, loop, minimum, select, when
 from ..isa.base import Isa
 from ..job import Work, entry_of
 from ..layout import CACHE_LINE, Format
@@ -16,6 +16,9 @@ from .vectors import load_lanes, round_down
 
 Sums = list[list[Variable]]  # by row, then by vector of columns
 Step = Callable[[Value], None]  # emits the multiplications that start at a value of k
+
+_MOST_IDLE_LINES = 8  # that a pass may ask for in vain; more are counted out in a loop
+_L1_DISTANCE = 256  # bytes
 
 
 class Reading(NamedTuple):
@@ -154,25 +157,42 @@ class Tile:
                 body(k)
 
     def _prefetch(self, k: Value, depth: int) -> None:
-        reading, layout = self.reading, self.reading.weights.layout
-        if reading.prefetch == "shared":
-            consumed = depth * layout.width * (reading.prefetched_bits or layout.element.bits) // 8
+        if self.reading.prefetch == "shared":
+            self._prefetch_share(depth)
+        elif self.reading.prefetch == "streams":
+            with when(self.work.job.prefetch_distance != 0):  # idle prefetches would take the loads' turns
+                (self._prefetch_rows if self.reading.direct else self._prefetch_panels)(k, depth)
+
+    def _prefetch_share(self, depth: int) -> None:
+        layout, ahead, step = self.reading.weights.layout, self._ahead.value, self.work.ahead_step
+        consumed = depth * layout.width * (self.reading.prefetched_bits or layout.element.bits) // 8
+        if consumed <= _MOST_IDLE_LINES * CACHE_LINE:
             for line in range(0, consumed, CACHE_LINE):
-                (self._ahead.value + line).prefetch(2)
-            self._ahead.add(self.work.ahead_step)
-        elif reading.prefetch == "streams" and reading.direct:
-            distance = self.work.job.prefetch_distance
-            with when(distance != 0):  # idle prefetches would take turns from the loads
-                for row in range(depth):
-                    for line in range(0, self.vectors * layout.bytes_per_k, CACHE_LINE):
-                        (self.b(0, k + row) + distance + line).prefetch(2)
-        elif reading.prefetch == "streams":
-            # Into L2, since Zen 4 loses a third of its bandwidth to prefetches into L1. The hardware fills
-            # the gaps, which spare the loads when B is in cache already.
-            spacing = CACHE_LINE * (2 if layout.element.bits <= 8 else 4)
+                (ahead + line).prefetch(2)
+        else:
+            with loop(0, step, CACHE_LINE) as offset:
+                (ahead + offset).prefetch(2)
+        self._ahead.add(step)
+
+    def _prefetch_rows(self, k: Value, depth: int) -> None:
+        for row in range(depth):
+            for line in range(0, self.vectors * self.reading.weights.layout.bytes_per_k, CACHE_LINE):
+                (self.b(0, k + row) + self.work.job.prefetch_distance + line).prefetch(2)
+
+    def _prefetch_panels(self, k: Value, depth: int) -> None:
+        job, weights = self.work.job, self.reading.weights
+
+        def fetch(distance: Value | int, level: int, spacing: int = 1) -> None:
             for vector in range(self.vectors):
-                for line in range(0, depth * layout.bytes_per_k, spacing):
-                    (self.b(vector, k) + self.work.job.prefetch_distance + line).prefetch(2)
-            for vector in range(self.vectors if reading.weights.scaled else 0):
-                assert self.parameters is not None
-                self.parameters.prefetch(vector)
+                for line in range(0, depth * weights.layout.bytes_per_k, spacing * CACHE_LINE):
+                    (self.b(vector, k) + distance + line).prefetch(level)
+
+        with branch(job.prefetch_every_line != 0) as (densely, sparsely):
+            with densely:
+                fetch(job.prefetch_distance, 2)
+                fetch(_L1_DISTANCE, 1)
+            with sparsely:
+                fetch(job.prefetch_distance, 2, spacing=2 if weights.layout.element.bits <= 8 else 4)
+        for vector in range(self.vectors if weights.scaled else 0):
+            assert self.parameters is not None
+            self.parameters.prefetch(vector)

@@ -49,7 +49,6 @@ class TileProducts(Multiplier):
 
     a_in_place: ClassVar[bool] = False  # a tile load needs evenly spaced rows, padded to 64 bytes
     row_unit: ClassVar[int] = _ROWS
-    prefetches_itself: ClassVar[bool] = True
     saturating_rows: ClassVar[int] = 4 * _ROWS
     in_registers: ClassVar[bool] = False
     exports: ClassVar[tuple[str, ...]] = ("enter", "leave")

@@ -24,6 +24,7 @@ class Isa:
         0  # if set, the width of a panel; staging, packing and output keep to `vector_bytes`
     )
     looks_up_nibbles: bool = False
+    pointers: int = 24  # to rows and panels, that an inner loop can keep in general registers
     stream_distance: int = 0  # bytes to prefetch ahead in a long run, if that helps the hardware
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 

@@ -35,6 +35,8 @@ _MXCSR_FLAGS = 0x3F
 
 @dataclass(frozen=True)
 class X86(Isa):
+    pointers: int = 10
+
     def pin(self, value: Value) -> Value:
         return assembly("", "=v,0", value.type, value)
 
