@@ -9,7 +9,7 @@ import math
 
 from ..core.problem import Problem
 from .blocking import Blocking
-from .layout import ceil_div, round_up
+from .layout import CACHE_LINE, ceil_div, round_up
 from .route import placement_of_a, placement_of_b
 
 CLOCK = 3e9
@@ -18,18 +18,17 @@ CLOCK = 3e9
 _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
-_STARTING_TILE_UNIT = 900
+_UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a tile unit
 _FEW_ROWS, _PAGE = 64, 4096
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
 
 
-def slice_bytes(problem: Problem, columns: int) -> int:
-    """The cache that some columns of an unpacked B take up. Rows a round stride apart share few sets."""
+def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
+    """Whether so many columns of an unpacked B do. Rows a round stride apart share few cache sets."""
     run = columns * problem.b.dtype.itemsize
-    return problem.k * (
-        max(run, math.gcd(problem.b.access.rows.stride, _PAGE)) if problem.b.contiguous else run
-    )
+    spread = math.gcd(problem.b.access.rows.stride, _PAGE) if problem.b.contiguous else 0
+    return problem.k * max(run if columns == problem.n else 1.5 * run, spread) <= 0.75 * l2
 
 
 class Cost:
@@ -47,7 +46,11 @@ class Cost:
         b_bytes = weights * (kernel.layout.element.bits / 8 if problem.packed else problem.b.dtype.itemsize)
         fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
         busy = self.multiplying(rows, columns) + self._around_the_kernel(rows, columns)
-        busy += _TASK + _STRIP * strips * blocking.blocks * ceil_div(columns, blocking.span)
+        calls, on_unit = (
+            strips * blocking.blocks * ceil_div(columns, blocking.span),
+            not self._multiplier.in_registers,
+        )
+        busy += _TASK + _STRIP * calls + on_unit * (_UNIT_TASK + _UNIT_STRIP * calls + _UNIT_ROW * rows)
         if self._route.pack_b or self._route.expand_b:
             # Rows that do not fit scratch together each prepare B again.
             again = rows > _FEW_ROWS and not blocking.keeps_b(columns)
@@ -57,10 +60,12 @@ class Cost:
             busy += self._reading_in_place(strips, columns, fetching)
         elif kernel.method in ("gemv", "dot", "gemv_direct"):
             # Only the first pass over B overlaps with fetching it.
-            busy += (strips - 1) * (b_bytes / _L2_RATE * 0.3 + 0.5 * fetching / strips)
+            busy += (strips - 1) * (b_bytes / _L2_RATE * (0 if on_unit else 0.3) + 0.5 * fetching / strips)
             if strips > 1 and b_bytes > blocking.caches.l1:
                 busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
-        elif strips < kernel.vectors:
+            if kernel.method == "gemv_direct" and strips > 2:
+                busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
+        elif strips < kernel.vectors and blocking.near_l3:
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
         if (
             not self._route.stage_a
@@ -69,8 +74,6 @@ class Cost:
             and blocking.chunk > blocking.tile_columns
         ):
             busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
-        if not self._multiplier.in_registers:
-            busy += _STARTING_TILE_UNIT
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
         passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
         fetching += a_bytes * passes / self._l3_rate
@@ -100,14 +103,17 @@ class Cost:
         if (own := multiplier.step_cycles(rows, vectors)) is not None:
             return own
         if multiplier.row_unit > 1:
-            reloading = 1.15 if rows <= multiplier.row_unit else 1  # no vector of B is used twice
-            return round_up(rows, multiplier.row_unit) * vectors * multiplier.cycles * reloading
+            return round_up(rows, multiplier.row_unit) * vectors * multiplier.cycles
         pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
         if self._kernel.method == "dot":  # whole vectors of both, which often straddle two cache lines
-            return max(pipes, (rows + vectors) * multiplier.isa.vector_bytes / 42, 4.0) * 1.05
+            size = multiplier.isa.vector_bytes
+            return (
+                max(pipes, (rows + vectors) * size / (32 if size >= CACHE_LINE and rows > 1 else 42), 4.0)
+                * 1.05
+            )
         # Each load takes a little even when loads are not the limit, and B's come from further away.
         spilled = max(0, rows + vectors - multiplier.isa.pointers)
-        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors + 0.7 * spilled
+        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors + 0.5 * spilled
 
     def _preparing_b(self, weights: int, columns: int, fetching: float) -> float:
         """Packing and widening."""
@@ -140,17 +146,12 @@ class Cost:
         """A thread that meets the same B at every call keeps it in L2 if it fits."""
         problem = self._problem
         everything = b_bytes * problem.batches * problem.n / columns
-        if max(b_bytes, everything / threads) <= self._l2 and not self._slices_conflict(columns):
+        kept = problem.packed or threads == 1 or slices_stay_in_l2(problem, columns, self._l2)
+        if kept and max(b_bytes, everything / threads) <= self._l2:
             return _L2_RATE
         if everything <= self._blocking.caches.l3:
             return self._l3_rate
         return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
-
-    def _slices_conflict(self, columns: int) -> bool:
-        problem = self._problem
-        return (
-            not problem.packed and columns < problem.n and slice_bytes(problem, columns) > self._l2 * 3 // 4
-        )
 
     def _reading_in_place(self, strips: int, columns: int, fetching: float) -> float:
         """Each row of an unpacked B has a line and perhaps a page of its own, in few cache sets."""
@@ -158,11 +159,12 @@ class Cost:
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
             return 0.0
-        near = self._problem.batches * slice_bytes(self._problem, columns) <= self._l2 * 3 // 4
+        near = slices_stay_in_l2(self._problem, columns, self._l2 // self._problem.batches)
         if strips == 1 and (near or stride <= blocking.tile_columns * self._problem.b.dtype.itemsize):
             return 0.0  # B is read once, and either from L2 or straight through
         steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
         # The first pass waits for each row that no prefetcher can foresee.
-        waiting = 60 / strips if stride > 2048 and slice_bytes(self._problem, columns) > 2 * self._l2 else 0
+        reach = 2 * self._l2 if blocking.near_l3 or strips == 1 else self._l2
+        waiting = 60 / strips if stride >= 2048 and self._problem.k * stride > reach and not near else 0
         return steps * (waiting + (4.0 if conflicting else 1.4)) + fetching * (2 if conflicting else 0.7)

@@ -16,7 +16,7 @@ from ..core.epilogue import Epilogue, Scalars
 from ..core.geometry import Access, Walk
 from ..core.problem import Placed, Problem
 from ..core.rules import Mode
-from .cost import slice_bytes
+from .cost import slices_stay_in_l2
 from .kernel import CpuKernel
 from .launch import Launch
 from .layout import ceil_div, round_up
@@ -40,9 +40,9 @@ def count_slabs(cpu: Cpu, problem: Problem, kernel: CpuKernel) -> int:
     m, n, k = problem.m, problem.n, problem.k
     row_bytes = n * problem.b.dtype.itemsize
     streamed = kernel.method == "gemv_direct" or (m <= _FEW_ROWS and problem.b.contiguous and n > 1)
-    evicted = slice_bytes(problem, ceil_div(n, cores)) > cpu.caches.l2 * 3 // 4
+    evicted = not slices_stay_in_l2(problem, ceil_div(n, cores), cpu.caches.l2)
     short_runs = streamed and evicted and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
-    few_tiles = m * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
+    few_tiles = max(m, 4) * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
     fitting = min(k // (_LEAST_DEPTH * min(m, 4)), _MOST_PARTIAL_BYTES // (m * n * problem.sums.itemsize))
     return max(1, min(cores, _MOST_SLABS, fitting)) if short_runs or few_tiles else 1
 

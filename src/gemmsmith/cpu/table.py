@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ..core.backend import Purpose
 from ..core.dtypes import BFLOAT16, FLOAT32, DType
@@ -19,6 +18,7 @@ from .schedule import Schedule
 from .slabs import cut_into_slabs
 
 _ADDING_SLABS = 4e-6  # seconds
+_NEAR = 1.2
 
 
 class Level(NamedTuple):
@@ -98,9 +98,13 @@ class CpuTable:
             return able[0].arithmetic  # whatever the rows, so that a layer's bits do not depend on them
         if all(kernel.arithmetic == able[0].arithmetic for kernel in able):
             return able[0].arithmetic
-        # It may not vary with the threads, so it has to suit both one and all of them.
-        counts = {1, self.cpu.cores}
-        return min(able, key=lambda k: math.prod(self.estimate(problem, k, n) for n in counts)).arithmetic
+        alone = {cast(CpuKernel, kernel): self.estimate(problem, kernel, 1) for kernel in able}
+        best = min(alone, key=alone.__getitem__)
+        # It may not vary with the threads, so among near rivals it has to suit all of them as well as one.
+        rivals = [
+            k for k in alone if k.multiplier.isa == best.multiplier.isa and alone[k] < _NEAR * alone[best]
+        ]
+        return min(rivals, key=lambda k: alone[k] * self.estimate(problem, k, self.cpu.cores)).arithmetic
 
     def home_of(self, dtype: DType, depth: int, columns: int, purpose: Purpose) -> CpuKernel:
         """The kernel in whose layout such weights are packed."""

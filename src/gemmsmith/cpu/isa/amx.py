@@ -131,8 +131,8 @@ class TileProducts(Multiplier):
 
 
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
-    octets = TileProducts(AMX, INT32, INT8, INT8, depth=64, cycles=1.5)
-    halves = TileProducts(AMX, FLOAT32, BFLOAT16, BFLOAT16, depth=32, cycles=1.5)
+    octets = TileProducts(AMX, INT32, INT8, INT8, depth=64, cycles=1.1)
+    halves = TileProducts(AMX, FLOAT32, BFLOAT16, BFLOAT16, depth=32, cycles=1.1)
     yield from rows.exact_products(octets, octets.native).kernels(
         {"interleaved": [(32, 2)], "gemv": [(16, 4)]}
     )
