@@ -46,10 +46,8 @@ class Cost:
         b_bytes = weights * (kernel.layout.element.bits / 8 if problem.packed else problem.b.dtype.itemsize)
         fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
         busy = self.multiplying(rows, columns) + self._around_the_kernel(rows, columns)
-        calls, on_unit = (
-            strips * blocking.blocks * ceil_div(columns, blocking.span),
-            not self._multiplier.in_registers,
-        )
+        calls = strips * blocking.blocks * ceil_div(columns, blocking.span)
+        on_unit = not self._multiplier.in_registers
         busy += _TASK + _STRIP * calls + on_unit * (_UNIT_TASK + _UNIT_STRIP * calls + _UNIT_ROW * rows)
         if self._route.pack_b or self._route.expand_b:
             # Rows that do not fit scratch together each prepare B again.
@@ -67,15 +65,10 @@ class Cost:
                 busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
         elif strips < kernel.vectors and blocking.near_l3:
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
-        if (
-            not self._route.stage_a
-            and problem.a.access.rows.stride % 4096 == 0
-            and min(rows, blocking.tile_rows) > 4
-            and blocking.chunk > blocking.tile_columns
-        ):
-            busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
         passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
+        if not self._route.stage_a:
+            busy = self._with_a_in_place(busy, rows, columns)
         fetching += a_bytes * passes / self._l3_rate
         return max(busy, fetching) + 0.25 * min(busy, fetching)
 
@@ -107,10 +100,8 @@ class Cost:
         pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
         if self._kernel.method == "dot":  # whole vectors of both, which often straddle two cache lines
             size = multiplier.isa.vector_bytes
-            return (
-                max(pipes, (rows + vectors) * size / (32 if size >= CACHE_LINE and rows > 1 else 42), 4.0)
-                * 1.05
-            )
+            loaded_per_cycle = 32 if size >= CACHE_LINE and rows > 1 else 42
+            return max(pipes, (rows + vectors) * size / loaded_per_cycle, 4.0) * 1.05
         # Each load takes a little even when loads are not the limit, and B's come from further away.
         spilled = max(0, rows + vectors - multiplier.isa.pointers)
         return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors + 0.5 * spilled
@@ -141,6 +132,20 @@ class Cost:
                 per_element + 0.6 * bool(problem.quantize_input)
             )
         return rows * per_row
+
+    def _with_a_in_place(self, busy: float, rows: int, columns: int) -> float:
+        blocking, problem = self._blocking, self._problem
+        if (
+            problem.a.access.rows.stride % _PAGE == 0
+            and min(rows, blocking.tile_rows) > 4
+            and blocking.chunk > blocking.tile_columns
+        ):
+            busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
+        row_bytes = problem.k * problem.a.dtype.itemsize
+        if blocking.near_l3 and min(rows, blocking.rows_in_scratch(columns)) * row_bytes > blocking.caches.l3:
+            # A small L2 makes narrow chunks, and each waits for A to come from memory again.
+            busy += rows * row_bytes * (ceil_div(columns, blocking.chunk) - 1) / _MEMORY_RATE
+        return busy
 
     def _rate_of_b(self, b_bytes: float, columns: int, threads: int) -> float:
         """A thread that meets the same B at every call keeps it in L2 if it fits."""
