@@ -197,11 +197,10 @@ class Work(Record):
     def operand(self, name: str) -> Value:
         return Record(self.operands, self.hoisted).read(8 * OPERANDS.index(name), PTR)
 
-    def term_row(self, name: str, row: Value | None) -> Value:
-        """Where a term's row starts in this batch; pass None for a term that is the same in every row."""
-        access = self.job.term(name)
-        start: Value = self.operand(name) + access.batch.offset(self.batch)
-        return start if row is None else start + access.rows.offset(row)
+    def term_matrix(self, name: str) -> Value:
+        """Where a term starts in this batch."""
+        start: Value = self.operand(name) + self.job.term(name).batch.offset(self.batch)
+        return start
 
 
 def entry_of(table: Value, index: Value | int) -> Value:

@@ -44,7 +44,7 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
     ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")
     terms = tuple((name, _source(term)) for name, term in problem.terms.items() if name not in ignored)
     out = _source(problem.out)._replace(
-        by_row=True, columns="contiguous" if problem.out.contiguous else "strided"
+        by_batch=True, by_row=True, columns="contiguous" if problem.out.contiguous else "strided"
     )
     stage_a = StageA(
         isa,
@@ -78,6 +78,7 @@ def _source(term: Placed) -> Source:
     return Source(
         term.dtype,
         term.swapped,
+        term.access.batch.varies,
         term.access.rows.varies,
         "same" if step == 0 else "contiguous" if term.contiguous else "strided",
     )

@@ -19,6 +19,7 @@ class Source(NamedTuple):
 
     dtype: DType
     swapped: bool
+    by_batch: bool
     by_row: bool
     columns: Literal["same", "contiguous", "strided"]
 
@@ -74,7 +75,10 @@ class _Stage:
         work, epilogue = self._work, self._epilogue
         if epilogue.total is INT64 and self._output.sums is not INT64:
             self._add_into_int64()
-        starts = {name: work.term_row(name, None) for name in self._sources}
+        starts = {
+            name: work.term_matrix(name) if source.by_batch else work.operand(name)
+            for name, source in self._sources.items()
+        }
         # Several vectors at a time hide the latency of a long activation.
         long = epilogue.activation not in (None, "clamp") and self._output.isa.registers > 16
         vectors = (1,) if 64 in (epilogue.total.bits, epilogue.result.bits) else (4, 2, 1) if long else (2, 1)

@@ -70,9 +70,12 @@ class StageA:
     def build(self, module: Module) -> None:
         with module.function("stage_a", PTR, exported=True) as function:
             work = Work(function.arguments[0], hoisted=True)
-            transposed = self._transpose_whole_vectors(work) if self.placement == "columns" else None
-            with loop(0, work.rows) as row:
-                self._stage_row(work, row, transposed)
+            if self.placement == "segments" and not (self.quantize or self.in_blocks or self.subtract_zero):
+                self._stage_by_segments(work)
+            else:
+                transposed = self._transpose_whole_vectors(work) if self.placement == "columns" else None
+                with loop(0, work.rows) as row:
+                    self._stage_row(work, row, transposed)
             if self._reads_back:
                 with loop(0, work.rows) as row:
                     self._sum_and_permute(work, row)
@@ -102,7 +105,8 @@ class StageA:
         scale = self._row_scale(work, row) if self.quantize == "row" else None
         adjustment = None if scale is None else _divisor(scale)
         if self.subtract_zero:
-            adjustment = work.term_row("a_zero", work.row + row).load(I32).to(F32)
+            zero = work.term_matrix("a_zero") + work.job.term("a_zero").rows.offset(work.row + row)
+            adjustment = zero.load(I32).to(F32)
         with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
             if self.in_blocks:
                 self._quantize_blocks(source, count, target + position // BLOCK_UNIT * BLOCK_BYTES, scale)
@@ -110,8 +114,32 @@ class StageA:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
         if not self.in_blocks:
-            padding = max(self.depth_unit * size, 2 * self.isa.vector_bytes * self._reads_back)
-            (target + work.depth * size).store(constant(U8 * padding, 0))
+            self._pad(work, target)
+
+    def _stage_by_segments(self, work: Work) -> None:
+        """Each segment down all the rows, so that a first layer's short runs cost a load and a store."""
+        lanes = min(self._lanes, 32)  # wider ones would straddle two cache lines every time
+        with _segments(work, work.k, work.depth) as (table, skipped, count, position):
+
+            @contextmanager
+            def each_row() -> Iterator[tuple[Value, Value]]:
+                with loop(0, work.rows) as row:
+                    source = entry_of(table, row) + skipped * self.source.itemsize
+                    yield source, self._target_row(work, row) + position * self.target.itemsize
+
+            with branch(count < lanes) as (short, long):
+                with short, each_row() as (source, target):
+                    values = load_lanes(self.isa, source, storage_type(self.source) * lanes, count)
+                    target.store(self._converted(in_order(values, self.swapped), None))
+                with long, each_row() as (source, target), self._vectors(source, count) as (values, offset):
+                    (target + offset * self.target.itemsize).store(self._converted(values, None))
+        with loop(0, work.rows) as row:
+            self._pad(work, self._target_row(work, row))
+
+    def _pad(self, work: Work, row_start: Value) -> None:
+        size = self.target.itemsize
+        padding = max(self.depth_unit * size, 2 * self.isa.vector_bytes * self._reads_back)
+        (row_start + work.depth * size).store(constant(U8 * padding, 0))
 
     def _converted(self, values: Value, adjustment: Value | None) -> Value:
         source = self.source
@@ -172,15 +200,8 @@ class StageA:
         if self.placement == "rows":
             yield entry_of(work.source_rows, row) + start * size, length, constant(I64, 0)
         elif self.placement == "segments":
-            run = job.run
-            with when(length > 0):
-                first = start // run
-                table = Variable(work.source_rows + first * job.table_stride)
-                with loop(first * run - start, length, run) as boundary:
-                    position = maximum(boundary, 0)
-                    address = entry_of(table.value, row) + (position - boundary) * size
-                    yield address, minimum(boundary + run, length) - position, position
-                    table.add(job.table_stride)
+            with _segments(work, start, length) as (table, skipped, count, position):
+                yield entry_of(table, row) + skipped * size, count, position
         else:
             buffer, step, source = stack(_GATHERED * size), job.a.step, entry_of(work.source_rows, row)
             with loop(0, length, _GATHERED) as position:
@@ -240,6 +261,19 @@ class StageA:
         if self.row_sums:
             place = work.row_sums + row * 8
             place.store(select(work.k == 0, 0, place.load(I64)) + reduce_lanes(total.value).to(I64))
+
+
+@contextmanager
+def _segments(work: Work, start: Value, length: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Each segment in part of K: its table, the values to skip and to take, and its distance from `start`."""
+    run, table_stride = work.job.run, work.job.table_stride
+    with when(length > 0):
+        first = start // run
+        table = Variable(work.source_rows + first * table_stride)
+        with loop(first * run - start, length, run) as boundary:
+            position = maximum(boundary, 0)
+            yield table.value, position - boundary, minimum(boundary + run, length) - position, position
+            table.add(table_stride)
 
 
 def sum_within_words(values: Value) -> Value:
