@@ -139,7 +139,8 @@ class Multiplier:
         def multiply_pass(k: Value) -> None:
             self.multiply_run(tile, sums, k, step * unroll)
 
-        unroll, together = self.unroll(weights), self.a_by_lane and not weights.scaled
+        unroll = max(self.unroll(weights), tile.reading.least_pass_depth // step)
+        together = self.a_by_lane and not weights.scaled
         tile.along_k(step, unroll, multiply_step, self.a.itemsize, multiply_pass if together else None)
         return sums
 

@@ -19,6 +19,7 @@ Step = Callable[[Value], None]  # emits the multiplications that start at a valu
 
 _MOST_IDLE_LINES = 8  # that a pass may ask for in vain; more are counted out in a loop
 _L1_DISTANCE = 256  # bytes
+_FLOAT_SPACING = 4  # lines from one prefetch to the next, where the hardware fills the gaps
 
 
 class Reading(NamedTuple):
@@ -31,6 +32,13 @@ class Reading(NamedTuple):
     # "streams": B is read once, a fixed distance behind its prefetches.
     prefetch: Literal["shared", "streams"] | None = None
     prefetched_bits: int = 0  # per value of B where it is fetched from, if fewer than where it is read
+
+    @property
+    def least_pass_depth(self) -> int:
+        """A stream of floats is fastest with few prefetches, and every pass of the inner loop has one."""
+        layout = self.weights.layout
+        sparse = self.prefetch == "streams" and not self.direct and layout.element.is_float
+        return _FLOAT_SPACING * CACHE_LINE // layout.bytes_per_k if sparse else 0
 
 
 class Parameters:
@@ -192,7 +200,11 @@ class Tile:
                 fetch(job.prefetch_distance, 2)
                 fetch(_L1_DISTANCE, 1)
             with sparsely:
-                fetch(job.prefetch_distance, 2, spacing=2 if weights.layout.element.bits <= 8 else 4)
+                fetch(
+                    job.prefetch_distance,
+                    2,
+                    spacing=2 if weights.layout.element.bits <= 8 else _FLOAT_SPACING,
+                )
         for vector in range(self.vectors if weights.scaled else 0):
             assert self.parameters is not None
             self.parameters.prefetch(vector)
