@@ -102,7 +102,7 @@ class CpuTable:
         best = min(alone, key=alone.__getitem__)
         # It may not vary with the threads, so among near rivals it has to suit all of them as well as one.
         rivals = [
-            k for k in alone if k.multiplier.isa == best.multiplier.isa and alone[k] < _NEAR * alone[best]
+            k for k in alone if k.multiplier.isa == best.multiplier.isa and alone[k] <= _NEAR * alone[best]
         ]
         return min(rivals, key=lambda k: alone[k] * self.estimate(problem, k, self.cpu.cores)).arithmetic
 
