@@ -1,10 +1,11 @@
-"""Which kernel each x86 CPU gets. Selection depends only on a CPU's description, so none need be present."""
+"""What is planned for each x86 CPU. That depends only on a CPU's description, so none need be present."""
 
 import functools
 
 import pytest
 
 from gemmsmith.core.selection import select
+from gemmsmith.cpu.fields import job_fields
 from gemmsmith.cpu.isa import amx, avx2, avx512
 from gemmsmith.cpu.machine import Cpu
 from gemmsmith.cpu.system import Caches
@@ -41,3 +42,12 @@ def test_an_a_beyond_a_near_l3_is_staged():
 @pytest.mark.parametrize("name", ["znver5", "sapphirerapids"])
 def test_four_columns_get_a_tile_of_four_dot_products(name):
     assert chosen(name, m=512, n=4, k=768).name == "avx512_dot_f32_6x4"
+
+
+@pytest.mark.parametrize(("b_layout", "fetched"), [("dense", 0), ("transposed", 64)])
+def test_a_tile_unit_prefetches_an_unpacked_b_only_along_its_runs(b_layout, fetched):
+    table = table_of("sapphirerapids")
+    problem = Trial(Case(a="int8", b="int8", m=64, n=2048, k=2048, b_layout=b_layout)).problem()
+    (kernel,) = (kernel for kernel in table.kernels() if kernel.name == "amx_interleaved_s8_32x32")
+    schedule = table.schedule(problem, kernel)
+    assert job_fields(schedule.blocking, schedule.split(1)).get("prefetch_step", 0) == fetched

@@ -9,7 +9,7 @@ import math
 
 from ..core.problem import Problem
 from .blocking import Blocking
-from .layout import CACHE_LINE, ceil_div, round_up
+from .layout import CACHE_LINE, PAGE, ceil_div, round_up
 from .route import placement_of_a, placement_of_b
 
 CLOCK = 3e9
@@ -19,7 +19,7 @@ _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
 _UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a tile unit
-_FEW_ROWS, _PAGE = 64, 4096
+_FEW_ROWS = 64
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
 
@@ -27,7 +27,7 @@ _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whos
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
     """Whether so many columns of an unpacked B do. Rows a round stride apart share few cache sets."""
     run = columns * problem.b.dtype.itemsize
-    spread = math.gcd(problem.b.access.rows.stride, _PAGE) if problem.b.contiguous else 0
+    spread = math.gcd(problem.b.access.rows.stride, PAGE) if problem.b.contiguous else 0
     return problem.k * max(run if columns == problem.n else 1.5 * run, spread) <= 0.75 * l2
 
 
@@ -136,7 +136,7 @@ class Cost:
     def _with_a_in_place(self, busy: float, rows: int, columns: int) -> float:
         blocking, problem = self._blocking, self._problem
         if (
-            problem.a.access.rows.stride % _PAGE == 0
+            problem.a.access.rows.stride % PAGE == 0
             and min(rows, blocking.tile_rows) > 4
             and blocking.chunk > blocking.tile_columns
         ):

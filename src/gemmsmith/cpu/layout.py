@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..core.dtypes import DType
 
 CACHE_LINE = 64
+PAGE = 4096
 SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
 
 

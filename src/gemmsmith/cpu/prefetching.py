@@ -8,12 +8,11 @@ from typing import Literal
 from ..core.problem import Problem
 from .blocking import Blocking
 from .kernel import CpuKernel
-from .layout import ceil_div
+from .layout import PAGE, ceil_div
 from .route import placement_of_b
 from .schedule import Split
 
 _MOST_PARTS = 8
-_PAGE = 4096  # the hardware follows one run in each, so it needs no help with rows this long
 _SHORT_RUN = 2048  # bytes of a row, too few for the hardware to start prefetching
 _SHORT_PANEL = 5000  # bytes; where long runs need no help, shorter panels are fetched a tile ahead
 
@@ -26,20 +25,25 @@ def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
 
 
 def prefetch_fields(blocking: Blocking, split: Split, addressing: Mapping[str, int]) -> dict[str, int]:
-    problem, multiplier, weights = blocking.problem, blocking.route.multiplier, blocking.route.multiplied
+    multiplier, weights = blocking.route.multiplier, blocking.route.multiplied
     pass_depth = multiplier.depth_unit(weights) * multiplier.unroll(weights)
+    if not multiplier.in_registers:
+        return _for_a_tile_unit(blocking, split, addressing, pass_depth)
     if prefetch_style(blocking.kernel) == "shared":
-        fields = _next_block_of_b(blocking, addressing, pass_depth) | _rows(blocking, split, pass_depth)
-    else:
-        fields = _streams_of_b(blocking, split, addressing)
-    if not multiplier.in_registers:  # a tile unit has no time to spare, and spreads its prefetches out
-        fields |= {
-            "prefetch_a_distance": 0,
-            "prefetch_out": 0,
-            "prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth),
-        }
-        if _bytes_of_b(problem) <= split.threads * blocking.caches.l2 // 2:
-            fields["prefetch_streams"] = 0
+        return _next_block_of_b(blocking, addressing, pass_depth) | _rows(blocking, split, pass_depth)
+    return _streams_of_b(blocking, split, addressing)
+
+
+def _for_a_tile_unit(
+    blocking: Blocking, split: Split, addressing: Mapping[str, int], pass_depth: int
+) -> dict[str, int]:
+    """It has no time to spare, so it spreads the result's rows out, and fetches only a distant B in runs."""
+    problem = blocking.problem
+    fields = {"prefetch_out_rows": ceil_div(blocking.tile_rows * pass_depth, blocking.depth)}
+    in_runs = problem.packed or placement_of_b(problem.b, problem.n) != "rows"
+    distant = _bytes_of_b(problem) > split.threads * blocking.caches.l2 // 2
+    if in_runs and distant and prefetch_style(blocking.kernel) == "shared":
+        fields |= _next_block_of_b(blocking, addressing, pass_depth)
     return fields
 
 
@@ -72,7 +76,8 @@ def _rows(blocking: Blocking, split: Split, pass_depth: int) -> dict[str, int]:
     columns, size = min(blocking.chunk, ceil_div(problem.n, split.column_tasks)), problem.out.dtype.itemsize
     large = problem.batches * problem.m * problem.n * size > 2 * blocking.caches.l1
     fields = {"prefetch_out": int(large and problem.out.contiguous and columns * size <= _SHORT_RUN)}
-    dense = 0 < stride < min(2 * problem.k * problem.a.dtype.itemsize, _PAGE)
+    # The hardware follows one run in each page, so it needs no help with rows that long.
+    dense = 0 < stride < min(2 * problem.k * problem.a.dtype.itemsize, PAGE)
     if problem.window or not (dense and problem.a.contiguous) or blocking.blocks > 1:
         return fields
     passes, tiles = max(1, blocking.depth // pass_depth), ceil_div(columns, blocking.tile_columns)
@@ -102,13 +107,17 @@ def _streams_of_b(blocking: Blocking, split: Split, addressing: Mapping[str, int
         # These cores follow panels in cache by themselves, and from memory need every line asked for.
         # Weights in blocks are a language model's, so they come from memory however small they are.
         distance *= 2 * bool(problem.block or b_bytes > caches.l3 // 2)
-        return {"prefetch_distance": distance, "parameter_distance": distance // 4, "prefetch_every_line": 1}
+        return _along_panels(distance) | {"prefetch_every_line": 1}
     tile_bytes = blocking.tile_columns * problem.k * kernel.layout.element.bits // 8
     short = tile_bytes <= (caches.l2 // 4 if distance else kernel.vectors * _SHORT_PANEL)
     if short and not blocking.route.pack_b:
-        panels = kernel.vectors * max(1, 2 * _PAGE // max(tile_bytes, 1))  # whole tiles
+        panels = kernel.vectors * max(1, 2 * PAGE // max(tile_bytes, 1))  # whole tiles
         return {
             "prefetch_distance": panels * addressing["panel_stride"],
             "parameter_distance": panels * addressing["parameter_stride"],
         }
+    return _along_panels(distance)
+
+
+def _along_panels(distance: int) -> dict[str, int]:
     return {"prefetch_distance": distance, "parameter_distance": distance // 4}

@@ -18,7 +18,7 @@ from .schedule import Schedule
 from .slabs import cut_into_slabs
 
 _ADDING_SLABS = 4e-6  # seconds
-_NEAR = 1.2
+_NEAR = 1.2  # a kernel estimated within this factor of the best is its rival
 
 
 class Level(NamedTuple):

@@ -35,7 +35,8 @@ class Torch:
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self._torch.empty(shape, dtype=self._types[dtype], device=self._device)
+        # Separate sizes are parsed a microsecond sooner than a tuple.
+        return self._torch.empty(*shape or [()], dtype=self._types[dtype], device=self._device)
 
     def dense_copy(self, handle: Any) -> Any:
         return handle.clone(memory_format=self._torch.contiguous_format)

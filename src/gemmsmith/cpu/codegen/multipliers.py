@@ -47,7 +47,7 @@ class Multiplier:
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
-    in_registers: ClassVar[bool] = True  # `multiply_tile` returns its sums, rather than storing them
+    in_registers: ClassVar[bool] = True  # its sums are; a tile unit keeps and stores them itself
     exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
     attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
 

@@ -118,7 +118,7 @@ class StageA:
 
     def _stage_by_segments(self, work: Work) -> None:
         """Each segment down all the rows, so that a first layer's short runs cost a load and a store."""
-        lanes = min(self._lanes, 32)  # wider ones would straddle two cache lines every time
+        lanes = min(self._lanes, 32)  # 64 bytes would nearly always straddle two cache lines
         with _segments(work, work.k, work.depth) as (table, skipped, count, position):
 
             @contextmanager

@@ -178,7 +178,8 @@ class Tile:
             for line in range(0, consumed, CACHE_LINE):
                 (ahead + line).prefetch(2)
         else:
-            with loop(0, step, CACHE_LINE) as offset:
+            # In an unpacked B, the step skips whole rows.
+            with loop(0, minimum(step, consumed), CACHE_LINE) as offset:
                 (ahead + offset).prefetch(2)
         self._ahead.add(step)
 
@@ -199,7 +200,7 @@ class Tile:
             with densely:
                 fetch(job.prefetch_distance, 2)
                 fetch(_L1_DISTANCE, 1)
-            with sparsely:
+            with sparsely:  # and not into L1, which costs Zen a third of its memory bandwidth
                 fetch(
                     job.prefetch_distance,
                     2,
