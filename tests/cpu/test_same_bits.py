@@ -64,3 +64,22 @@ def test_a_row_whatever_the_other_rows_and_strides(name, n, k, rng):
         out = Placed(np.zeros_like(together[:20]), layout).array
         layer(Placed(a[:20], layout).array, out=out)
         assert_same_bits(out.astype(together.dtype), together[:20])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(("m", "n"), [(1, 9), (9, 2)])
+def test_dot_products_do_not_depend_on_alignment(m, n, dtype):
+    k, rng = 531, np.random.default_rng(0)
+    a, w = (rng.standard_normal((rows, k)).astype(dtype) for rows in (m, n))
+    able = [candidate.name for candidate in gs.explain(a, w.T).candidates if candidate.estimate is not None]
+    kernel = next((name for name in able if "_dot_" in name), None)
+    if kernel is None:
+        pytest.skip(f"this CPU has no dot kernel for {dtype}")
+
+    def shifted(values, offset):
+        return np.concatenate([np.full(offset, np.nan, dtype), values.ravel()])[offset:].reshape(values.shape)
+
+    sums = np.result_type(dtype, np.float32)
+    results = [gs.matmul(shifted(a, i), shifted(w, i).T, kernel=kernel, out_dtype=sums) for i in range(16)]
+    np.testing.assert_allclose(results[0], a.astype(float) @ w.astype(float).T, atol=1e-3)
+    assert len({result.tobytes() for result in results}) == 1

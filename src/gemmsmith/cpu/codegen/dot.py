@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from ...core.dtypes import DType
 from ..ir import (
+    I64,
     PTR,
     Function,
     Module,
+    Type,
     Value,
     Variable,
     constant,
@@ -26,7 +29,9 @@ from ..isa.base import Isa
 from ..job import Work, entry_of
 from ..layout import CACHE_LINE
 from .multipliers import Multiplier, outer_product
-from .vectors import convert, load_lanes, round_down, storage_type
+from .vectors import convert, first_lanes, load_lanes, load_masked, round_down, storage_type
+
+_FEWEST_ALIGNED_STEPS = 16  # that repay the extra one
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class Dots:
                     pair = totals[source], totals[min(source + 1, len(totals) - 1)]
                     value = shuffle(*pair, range(start % lanes, start % lanes + self.columns))
                     target = work.sums + (work.job.sums_stride * row + first * size)
-                    target.store(select(work.resume != 0, value + target.load(value.type), value))
+                    # Adding zero also clears a zero's sign, which could depend on the alignment.
+                    target.store(value + select(work.resume != 0, target.load(value.type), 0.0))
         return function
 
     def _sum_along_k(self, work: Work, rows: list[Value], columns: list[Value]) -> list[Value]:
@@ -72,38 +78,55 @@ class Dots:
         vector = type_of(multiplier.sums) * lanes
         sums = [[Variable(constant(vector, 0)) for _ in columns] for _ in rows]
 
-        def step(k: Value, count: Value | None) -> None:
+        def step(k: Value, load: Callable[[Value, Type], Value] = Value.load) -> None:
             def a(row: int) -> Value:
-                return load_lanes(self.isa, rows[row] + k * vector.element.size, vector, count)
+                return load(rows[row] + k * vector.element.size, vector)
 
             def b(column: int) -> Value:
-                address = columns[column] + k * self.element.itemsize
-                stored = load_lanes(self.isa, address, storage_type(self.element) * lanes, count)
+                stored = load(columns[column] + k * self.element.itemsize, storage_type(self.element) * lanes)
                 return convert(self.isa, stored, self.element, multiplier.sums)
 
             outer_product(sums, a, b, multiplier.multiply_add)
 
-        depth, per_line = work.depth, max(lanes, CACHE_LINE // self.element.itemsize)
-        lines, vectors = round_down(depth, per_line), round_down(depth, lanes)
-        distance = work.job.prefetch_distance
-        with loop(0, lines, per_line) as k:
+        depth, head = work.depth, constant(I64, 0)
+        if self.element.bits in self.isa.masked_bits:
+            head = self._unaligned_head(work, rows[0], columns[0])
+            with when(head > 0):
+                step(head - lanes, functools.partial(load_masked, mask=~first_lanes(lanes - head, lanes)))
+        per_line, distance = max(lanes, CACHE_LINE // self.element.itemsize), work.job.prefetch_distance
+        lines, vectors = (head + round_down(depth - head, unit) for unit in (per_line, lanes))
+        with loop(head, lines, per_line) as k:
             with when(distance != 0):
                 for column in columns:
                     (column + k * self.element.itemsize + distance).prefetch(2)
             for offset in range(0, per_line, lanes):
-                step(k + offset, None)
+                step(k + offset)
         if per_line > lanes:
             with loop(lines, vectors, lanes) as k:
-                step(k, None)
+                step(k)
         with when(vectors < depth):
-            step(vectors, depth - vectors)
+            step(vectors, functools.partial(load_lanes, self.isa, count=depth - vectors))
         return [total.value for row in sums for total in row]
+
+    def _unaligned_head(self, work: Work, row: Value, column: Value) -> Value:
+        """The values of k before the larger operand's vectors are aligned, which NumPy's seldom are at once.
+
+        Taking them in a vector's last lanes rotates all the lanes, and `_add_lanes` gives the same bits.
+        """
+        lanes = self.multiplier.lanes
+        start = select(
+            work.job.m > work.job.n,
+            row.to(I64) // self.multiplier.sums.itemsize,
+            column.to(I64) // self.element.itemsize,
+        )
+        return select(work.depth >= _FEWEST_ALIGNED_STEPS * lanes, (0 - start) & (lanes - 1), 0)
 
 
 def _add_lanes(vectors: list[Value]) -> list[Value]:
     """Each vector's sum, packed in order into as few vectors as hold them.
 
-    Every sum is formed by adding halves, whatever it is packed with, so its bits do not depend on the tile.
+    Every sum is formed by adding halves, whatever it is packed with, so its bits do not depend on the tile,
+    nor on a rotation of the lanes.
     """
     lanes = vectors[0].type.lanes
     width = lanes

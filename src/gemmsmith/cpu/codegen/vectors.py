@@ -41,13 +41,17 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return mask
 
 
+def load_masked(address: Value, type: Type, mask: Value) -> Value:
+    """The other lanes are zero. It is quick only for the element sizes in `Isa.masked_bits`."""
+    return call(f"llvm.masked.load.{type.suffix}.p0", type, address, mask, constant(type, 0))
+
+
 def load_lanes(isa: Isa, address: Value, type: Type, count: Value | None, step: Value | None = None) -> Value:
     """`count` lanes (None for all), `step` bytes apart (None for contiguous); the others are zero."""
     if step is None and count is None:
         return address.load(type)
     if step is None and count is not None and type.bits in isa.masked_bits:
-        mask = first_lanes(count, type.lanes)
-        return call(f"llvm.masked.load.{type.suffix}.p0", type, address, mask, constant(type, 0))
+        return load_masked(address, type, first_lanes(count, type.lanes))
     buffer, size = stack(type.size), type.element.size
     buffer.store(constant(type, 0))
     with loop(0, type.lanes if count is None else count) as lane:
