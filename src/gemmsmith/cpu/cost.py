@@ -63,7 +63,7 @@ class Cost:
                 busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
             if kernel.method == "gemv_direct" and strips > 2:
                 busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
-        elif strips < kernel.vectors and blocking.near_l3:
+        elif strips < kernel.vectors and (blocking.near_l3 or problem.block):
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
         passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
@@ -153,7 +153,8 @@ class Cost:
         everything = b_bytes * problem.batches * problem.n / columns
         kept = problem.packed or threads == 1 or slices_stay_in_l2(problem, columns, self._l2)
         if kept and max(b_bytes, everything / threads) <= self._l2:
-            return _L2_RATE
+            # The fuller L2 is, the more of B is lost to the other thread of a core.
+            return _L2_RATE / (1 + (threads > 1) * b_bytes / self._l2)
         if everything <= self._blocking.caches.l3:
             return self._l3_rate
         return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
@@ -172,4 +173,6 @@ class Cost:
         # The first pass waits for each row that no prefetcher can foresee.
         reach = 2 * self._l2 if blocking.near_l3 or strips == 1 else self._l2
         waiting = 60 / strips if stride >= 2048 and self._problem.k * stride > reach and not near else 0
-        return steps * (waiting + (4.0 if conflicting else 1.4)) + fetching * (2 if conflicting else 0.7)
+        crowded = stride % 1024 == 0 and strips > 2 and not blocking.near_l3  # in L1
+        loading = 4.0 if conflicting else max(1.4, crowded * self._kernel.vectors)
+        return steps * (waiting + loading) + fetching * (2 if conflicting else 0.7)
