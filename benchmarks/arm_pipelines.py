@@ -86,12 +86,13 @@ def microkernels(kernel: CpuKernel) -> Iterator[jit.Unit]:
 
 @functools.cache
 def inner_loops(unit: jit.Unit) -> list[list[str]]:
-    """The instructions of each loop that is a single block."""
-    loops, assembly = [], jit.assembly_of(unit)
-    for label, block in re.findall(r"^(\.?LBB\w+):.*\n((?:[\t /;].*\n)*)", assembly, re.MULTILINE):
-        lines = [line.strip() for line in block.splitlines() if not line.strip().startswith((".", "//", ";"))]
-        ends = [index for index, line in enumerate(lines) if label in line.split()]
-        loops += [lines[: ends[0] + 1]] if ends else []
+    """The instructions of each innermost loop, from all the blocks that LLVM's comments assign to it."""
+    blocks = re.split(r"^(?=\.?LBB\w+:|(?://|;) %bb\.)", jit.assembly_of(unit), flags=re.MULTILINE)
+    loops = []
+    for header in (block for block in blocks if "This Inner Loop Header" in block):
+        membership = f"in Loop: Header={header.partition(':')[0].lstrip('.L')} "
+        body = "".join(block for block in blocks if block is header or membership in block)
+        loops.append(re.findall(r"^\t([a-z].*)", body, re.MULTILINE))
     return loops
 
 

@@ -18,12 +18,10 @@ def test_a_main_kernel_fills_the_multiply_pipes(name, core):
 
 def each_row():
     """Rows of fixed length are the same code at every length."""
-    main = {(name, core.scalable_bytes) for name, core in MAIN_KERNELS}
     for length in arm_pipelines.LENGTHS:
         for name, kernel in arm_kernels(length).items():
             if kernel.multiplier.isa.scalable_bytes or length == 16:
-                marks = () if (name, length) in main else pytest.mark.exhaustive
-                yield pytest.param(kernel, id=f"{name}-{length}", marks=marks)
+                yield pytest.param(kernel, id=f"{name}-{length}")
 
 
 @pytest.mark.parametrize("kernel", list(each_row()))

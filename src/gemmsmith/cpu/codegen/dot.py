@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -96,7 +97,7 @@ class Dots:
         per_line, distance = max(lanes, CACHE_LINE // self.element.itemsize), work.job.prefetch_distance
         lines, vectors = (head + round_down(depth - head, unit) for unit in (per_line, lanes))
         with loop(head, lines, per_line) as k:
-            with when(distance != 0):
+            with when(distance != 0) if self.isa.switches_prefetches else nullcontext():
                 for column in columns:
                     (column + k * self.element.itemsize + distance).prefetch(2)
             for offset in range(0, per_line, lanes):

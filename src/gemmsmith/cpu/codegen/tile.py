@@ -167,9 +167,11 @@ class Tile:
     def _prefetch(self, k: Value, depth: int) -> None:
         if self.reading.prefetch == "shared":
             self._prefetch_share(depth)
-        elif self.reading.prefetch == "streams":
+        elif self.reading.prefetch == "streams" and (self.reading.direct or self.isa.switches_prefetches):
             with when(self.work.job.prefetch_distance != 0):  # idle prefetches would take the loads' turns
                 (self._prefetch_rows if self.reading.direct else self._prefetch_panels)(k, depth)
+        elif self.reading.prefetch == "streams":
+            self._prefetch_panels(k, depth)
 
     def _prefetch_share(self, depth: int) -> None:
         layout, ahead, step = self.reading.weights.layout, self._ahead.value, self.work.ahead_step
@@ -196,16 +198,16 @@ class Tile:
                 for line in range(0, depth * weights.layout.bytes_per_k, spacing * CACHE_LINE):
                     (self.b(vector, k) + distance + line).prefetch(level)
 
-        with branch(job.prefetch_every_line != 0) as (densely, sparsely):
-            with densely:
-                fetch(job.prefetch_distance, 2)
-                fetch(_L1_DISTANCE, 1)
-            with sparsely:  # and not into L1, which costs Zen a third of its memory bandwidth
-                fetch(
-                    job.prefetch_distance,
-                    2,
-                    spacing=2 if weights.layout.element.bits <= 8 else _FLOAT_SPACING,
-                )
+        spacing = 2 if weights.layout.element.bits <= 8 else _FLOAT_SPACING
+        if self.isa.switches_prefetches:
+            with branch(job.prefetch_every_line != 0) as (densely, sparsely):
+                with densely:
+                    fetch(job.prefetch_distance, 2)
+                    fetch(_L1_DISTANCE, 1)
+                with sparsely:  # and not into L1, which costs Zen a third of its memory bandwidth
+                    fetch(job.prefetch_distance, 2, spacing)
+        else:
+            fetch(job.prefetch_distance, 2, spacing)
         for vector in range(self.vectors if weights.scaled else 0):
             assert self.parameters is not None
             self.parameters.prefetch(vector)

@@ -25,6 +25,7 @@ class Isa:
     )
     looks_up_nibbles: bool = False
     pointers: int = 24  # to rows and panels, that an inner loop can keep in general registers
+    switches_prefetches: bool = False  # at run time, in the inner loop; Arm's widest tiles would spill
     stream_distance: int = 0  # bytes to prefetch ahead in a long run, if that helps the hardware
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 

@@ -36,6 +36,7 @@ _MXCSR_FLAGS = 0x3F
 @dataclass(frozen=True)
 class X86(Isa):
     pointers: int = 10
+    switches_prefetches: bool = True
 
     def pin(self, value: Value) -> Value:
         return assembly("", "=v,0", value.type, value)
