@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 from collections.abc import Hashable
@@ -16,7 +15,7 @@ from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.selection import select
-from . import machine, system, threads
+from . import machine, openmp, threads
 from .kernel import CpuKernel
 from .launch import Team
 from .memory import result_maker
@@ -93,7 +92,7 @@ class _OpenMpBackend(CpuBackend):
 
     def _team(self, count: int) -> Team:
         # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for ever.
-        return super()._team(count)._replace(openmp=None if _forked else _openmp_entries())
+        return super()._team(count)._replace(openmp=None if _forked else openmp.torch_entries())
 
 
 _forked = False
@@ -105,18 +104,6 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
-
-
-@functools.cache
-def _openmp_entries() -> tuple[int, int] | None:
-    library = system.loaded_openmp()
-    if library is None:
-        return None
-    parallel, thread = (
-        ctypes.cast(f, ctypes.c_void_p).value or 0
-        for f in (library.GOMP_parallel, library.omp_get_thread_num)
-    )
-    return parallel, thread
 
 
 @functools.cache

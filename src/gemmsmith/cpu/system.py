@@ -144,15 +144,6 @@ def private_pages(size: int, page: int) -> mmap.mmap:
 HUGE_PAGE_ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)
 
 
-def loaded_openmp() -> ctypes.CDLL | None:
-    """The GNU OpenMP runtime that another library has already loaded, if any."""
-    paths = (line.split(maxsplit=5)[-1] for line in _read(Path("/proc/self/maps")).splitlines())
-    runtimes = [path for path in paths if "libgomp" in os.path.basename(path)]
-    # Several wheels bundle a copy; torch's is the one whose threads are spinning.
-    runtimes.sort(key=lambda path: "torch" not in path)
-    return ctypes.CDLL(runtimes[0]) if runtimes else None
-
-
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
