@@ -77,7 +77,7 @@ def test_a_killed_writer_then_damaged_entries(folder):
 
 def test_a_full_disk(folder):
     run_python(
-        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))" + PRODUCT,
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))" + PRODUCT,
         PYTHONDONTWRITEBYTECODE=1,
     )
     assert not files(folder)
@@ -118,6 +118,34 @@ def test_a_folder_that_cannot_be_made_or_written(folder):
 def test_another_versions_entries_are_not_used(folder):
     entry_for("unit").write(CODE)
     assert entry_for("unit", version=b"2").read() is None
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "folder"])
+def test_each_release_runs_its_own_code(zipped, folder, tmp_path):
+    def release(answer):
+        root = tmp_path / f"release{answer}"
+        shutil.copytree(gs.__path__[0], root / "gemmsmith", ignore=shutil.ignore_patterns("__pycache__"))
+        (root / "gemmsmith" / "anywhere.py").write_text(f"ANSWER = {answer}")
+        return shutil.make_archive(str(root), "zip", root) if zipped else root
+
+    # The unit's description stays the same, while the code generated for it changes.
+    program = """
+        import ctypes, dataclasses
+        from gemmsmith.anywhere import ANSWER
+        from gemmsmith.cpu import ir, jit
+        from gemmsmith.cpu.isa.generic import GENERIC
+
+        @dataclasses.dataclass(frozen=True)
+        class Answer:
+            isa, exports = GENERIC, ("answer",)
+
+            def build(self, module):
+                with module.function("answer", result=ir.I32, exported=True):
+                    ir.give(ir.constant(ir.I32, ANSWER))
+
+        print(ctypes.CFUNCTYPE(ctypes.c_int32)(jit.load(Answer())["answer"])())
+    """
+    assert [run_python(program, PYTHONPATH=release(answer)) for answer in (2, 3)] == ["2", "3"]
 
 
 def test_another_cpus_entries_are_not_used(folder):

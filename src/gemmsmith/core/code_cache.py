@@ -6,9 +6,14 @@ import contextlib
 import functools
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .folders import cache_folder, make_private
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 MOST_BYTES = 64 << 20
 _DIGEST_BYTES = 32
@@ -69,10 +74,23 @@ def _trim(folder: Path, size: int) -> None:
         excess -= status.st_size
 
 
-def generator_version(tools: str, *patterns: str) -> bytes:
-    """A digest of the tools' versions and of the package's source files that shape some code."""
-    digest = hashlib.sha256(tools.encode())
-    package = Path(__file__).parent.parent
-    for source in sorted(source for pattern in patterns for source in package.glob(pattern)):
-        digest.update(source.read_bytes())
-    return digest.digest()
+def generator_version(tools: str) -> bytes:
+    """A digest of the tools' versions and of all the package's source, any of which may shape some code."""
+    return hashlib.sha256(tools.encode() + _source_digest()).digest()
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    from importlib.resources import files
+
+    sources = list(_sources(files(__name__.partition(".")[0])))
+    # A frozen application may show no files. Then no other process can be known to have the same source.
+    return hashlib.sha256(b"\0".join(sources)).digest() if sources else os.urandom(_DIGEST_BYTES)
+
+
+def _sources(folder: Traversable) -> Iterator[bytes]:
+    for child in sorted(folder.iterdir(), key=lambda child: child.name):
+        if child.name.endswith((".py", ".pyc")) and child.is_file():
+            yield child.read_bytes()
+        elif child.name != "__pycache__" and child.is_dir():
+            yield from _sources(child)

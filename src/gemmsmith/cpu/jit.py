@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import platform
 import sys
@@ -12,6 +13,10 @@ from typing import Any, Protocol
 from ..core import code_cache
 from .ir import Module
 from .isa.base import Isa
+
+# The generators unroll and vectorise by themselves; more passes would only cost time and invent calls.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+_TARGET_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
 # LLVM is not thread-safe, and a fork must not catch it half way.
 _lock = threading.RLock()
@@ -46,23 +51,18 @@ def assembly_of(unit: Unit) -> str:
     with _lock:
         machine = _target(unit.isa)
         machine.set_asm_verbosity(True)  # so that spills are marked
-        text: str = machine.emit_assembly(_optimised(unit))
+        text: str = machine.emit_assembly(_optimised(_ir(unit), unit.isa))
     return text
 
 
 def object_code(unit: Unit) -> bytes:
     with _lock:
-        code: bytes = _target(unit.isa).emit_object(_optimised(unit))
+        code: bytes = _target(unit.isa).emit_object(_optimised(_ir(unit), unit.isa))
     return code
 
 
 def _link(unit: Unit) -> dict[str, int]:
-    entry = code_cache.Entry("cpu", _generator_version(), repr(unit))
-    code = entry.read()
-    if code is None:
-        code = object_code(unit)
-        entry.write(code)
-    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = _llvm().JITLibraryBuilder().add_object_img(_cached_code(unit)).add_current_process()
     for name in unit.exports:
         builder.export_symbol(name)
     library = builder.link(_linker(), f"unit{len(_loaded)}-{os.urandom(4).hex()}")
@@ -71,29 +71,49 @@ def _link(unit: Unit) -> dict[str, int]:
     return addresses
 
 
-def _optimised(unit: Unit) -> Any:
-    llvm = _llvm()
+def _cached_code(unit: Unit) -> bytes:
+    """Object code is filed under a digest of its IR, and that digest under the unit and the package's source.
+
+    So a warm start generates nothing, and a change to the source recompiles only the kernels that it alters.
+    """
+    shortcut = code_cache.Entry("cpu", code_cache.generator_version(_tools()), repr(unit))
+    if (digest := shortcut.read()) and (code := code_cache.Entry("cpu", digest, _tools()).read()):
+        return code
+    ir = _ir(unit)
+    digest = hashlib.sha256(f"{unit.isa.features} {ir}".encode()).digest()
+    entry = code_cache.Entry("cpu", digest, _tools())
+    if (code := entry.read()) is None:
+        code = _target(unit.isa).emit_object(_optimised(ir, unit.isa))
+        entry.write(code)
+    shortcut.write(digest)
+    return code
+
+
+def _ir(unit: Unit) -> str:
     module = Module(unit.isa.attributes)
     unit.build(module)
-    machine = _target(unit.isa)
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    return str(module)
+
+
+def _optimised(ir: str, isa: Isa) -> Any:
+    llvm = _llvm()
+    machine = _target(isa)
+    parsed = llvm.parse_assembly(ir, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
-    # The generators unroll and vectorise by themselves; more passes would only cost time and invent calls.
     passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_instruction_combine_pass()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return parsed
 
 
 @functools.cache
-def _generator_version() -> bytes:
+def _tools() -> str:
+    """All that object code depends on, apart from its IR and its instruction set."""
     import llvmlite
 
-    tools = f"{llvmlite.__version__} {sys.platform} {platform.machine()}"
-    return code_cache.generator_version(tools, "cpu/**/*.py", "core/*.py")
+    return f"{llvmlite.__version__} {sys.platform} {platform.machine()} {_PASSES} {_TARGET_OPTIONS}"
 
 
 @functools.cache
@@ -116,9 +136,7 @@ def _target(isa: Isa) -> Any:
         llvm.initialize_all_asmprinters()
         triple = f"{isa.architecture}-unknown-linux-gnu"
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small"
-    )
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, **_TARGET_OPTIONS)
 
 
 @functools.cache

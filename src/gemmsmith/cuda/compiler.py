@@ -72,7 +72,7 @@ def _type_name(dtype: DType) -> str:
 
 @functools.cache
 def _generator() -> bytes:
-    return generator_version(version("triton"), "cuda/kernels/*.py", "cuda/compiler.py", "core/epilogue.py")
+    return generator_version(version("triton"))
 
 
 def build(variant: Variant) -> Binary:
