@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmsmith.core.kernel import needs, objections
-from gemmsmith.cpu import jit
-from gemmsmith.cpu.kernel import CpuKernel
-from gemmsmith.cpu.machine import Cpu
-from gemmsmith.cpu.route import route
-from gemmsmith.cpu.table import LEVELS, CpuTable
-from gemmsmith.cpu.units import units_for
+from gemmsmith.cpu.compiler import jit
+from gemmsmith.cpu.gemm.kernel import CpuKernel
+from gemmsmith.cpu.host.machine import Cpu
+from gemmsmith.cpu.planning.code import units_for
+from gemmsmith.cpu.planning.route import route
+from gemmsmith.cpu.planning.table import LEVELS, CpuTable
 from gemmsmith.verify import Trial, legal, probes
 
 TARGET = 0.9

@@ -16,7 +16,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.core.activation import NAMES as ACTIVATIONS
 from gemmsmith.core.requantize import ROUNDINGS
-from gemmsmith.cpu.table import LEVELS
+from gemmsmith.cpu.planning.table import LEVELS
 from tests.support import unavailable
 
 ROOT = Path(__file__).parents[1]

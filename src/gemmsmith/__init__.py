@@ -8,7 +8,7 @@ from .core.errors import UnsupportedError
 from .core.quantize import quantize
 from .core.quantized import Quantized
 from .core.requantize import Requantize
-from .cpu.threads import get_num_threads, set_num_threads
+from .cpu.host.threads import get_num_threads, set_num_threads
 from .operators.devices import devices, kernels
 from .operators.layers import Conv2d, Gemm
 from .operators.matmul import explain, matmul

@@ -10,10 +10,11 @@ import gemmsmith as gs
 from gemmsmith import verify
 from gemmsmith.core.dtypes import FLOAT32
 from gemmsmith.core.rules import Mode
-from gemmsmith.cpu import jit, machine
+from gemmsmith.cpu.compiler import jit
+from gemmsmith.cpu.compiler.ir import I32, I64, PTR, constant, give, loop
+from gemmsmith.cpu.compiler.isa import Isa
 from gemmsmith.cpu.device import host_backend
-from gemmsmith.cpu.ir import I32, I64, PTR, constant, give, loop
-from gemmsmith.cpu.isa.base import Isa
+from gemmsmith.cpu.host import machine
 from gemmsmith.cpu.isa.sme import SME2, sme
 from tests.compute_library import RECORDINGS, compute_library_call
 

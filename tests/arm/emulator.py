@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.compiler import jit
 from tests.support import unavailable
 
 ROOT = Path(__file__).parents[2]

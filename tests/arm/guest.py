@@ -4,7 +4,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.compiler import jit
 from tests.arm import checks
 
 

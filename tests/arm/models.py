@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gemmsmith.cpu.machine import Cpu, detect
-from gemmsmith.cpu.table import CpuTable
+from gemmsmith.cpu.host.machine import Cpu, detect
+from gemmsmith.cpu.planning.table import CpuTable
 
 
 class Model(NamedTuple):

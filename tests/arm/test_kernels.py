@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.arm_pipelines import microkernels
-from gemmsmith.cpu import jit
+from gemmsmith.cpu.compiler import jit
 from gemmsmith.verify.sampling import FAMILY_SIZE
 from tests.arm import checks, models
 from tests.arm.emulator import start_arm_python

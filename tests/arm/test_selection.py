@@ -10,8 +10,8 @@ import pytest
 from benchmarks.arm_pipelines import microkernels
 from gemmsmith.core.backend import Purpose
 from gemmsmith.core.selection import select
-from gemmsmith.cpu import machine, system
-from gemmsmith.cpu.table import CpuTable
+from gemmsmith.cpu.host import machine, system
+from gemmsmith.cpu.planning.table import CpuTable
 from gemmsmith.verify import Case, Trial, legal
 from gemmsmith.verify.case import BYTES, FLOATS, NIBBLES
 from tests.arm import models

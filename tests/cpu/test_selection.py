@@ -5,11 +5,11 @@ import functools
 import pytest
 
 from gemmsmith.core.selection import select
-from gemmsmith.cpu.fields import job_fields
+from gemmsmith.cpu.host.machine import Cpu
+from gemmsmith.cpu.host.system import Caches
 from gemmsmith.cpu.isa import amx, avx2, avx512
-from gemmsmith.cpu.machine import Cpu
-from gemmsmith.cpu.system import Caches
-from gemmsmith.cpu.table import CpuTable
+from gemmsmith.cpu.planning.encoding import job_fields
+from gemmsmith.cpu.planning.table import CpuTable
 from gemmsmith.verify import Case, Trial, legal
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu import system
+from gemmsmith.cpu.host import system
 from tests.support import linux_only, run_python
 
 REPORT = """

@@ -10,7 +10,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import reference
-from gemmsmith.cpu.layout import Layout
+from gemmsmith.cpu.gemm.layout import Layout
 from tests.support import assert_right, assert_same_bits
 
 WEIGHTS = {

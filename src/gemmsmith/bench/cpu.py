@@ -13,7 +13,8 @@ from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.startup import measure_startup
 from gemmsmith.bench.worker import copies_to_fill
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
-from gemmsmith.cpu import describe, system
+from gemmsmith.cpu import describe
+from gemmsmith.cpu.host import system
 
 _CACHE_FILLS = 2
 """Weights count as read from memory when they fill the last-level cache this many times."""

@@ -13,7 +13,7 @@ from gemmsmith.bench.shapes import SUITES, Shape, parse_shape
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS
 from gemmsmith.cli import terminal
 from gemmsmith.core.atomic_file import replacing
-from gemmsmith.cpu.threads import MOST_THREADS
+from gemmsmith.cpu.host.threads import MOST_THREADS
 
 _MODEL_ROWS = (1, 16, 128, 1024)
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..core.dtypes import BFLOAT16, FLOAT32, INT8
-from . import jit, system
-from .codegen.multipliers import Multiplier
+from .compiler import jit
+from .compiler.ir import I64, PTR, VOID, Module, Value, Variable, call, constant, loop
+from .compiler.isa import Isa
 from .device import host_backend
-from .ir import I64, PTR, VOID, Module, Value, Variable, call, constant, loop
-from .isa.base import Isa
-from .layout import CACHE_LINE
-from .memory import zeroed_for_weights
+from .gemm.multipliers import Multiplier
+from .host import system
+from .host.memory import CACHE_LINE, zeroed_for_weights
 
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _READ_STREAMS = 8

@@ -15,14 +15,14 @@ from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.selection import select
-from . import machine, openmp, threads
-from .kernel import CpuKernel
-from .launch import Team
-from .memory import result_maker
-from .plan import CpuPlan, job_for
+from .gemm.kernel import CpuKernel
+from .host import machine, openmp, threads
+from .host.memory import result_maker
+from .planning.launch import Team
+from .planning.plan import CpuPlan, job_for
+from .planning.split_k import cut_into_slabs, joined
+from .planning.table import CpuTable
 from .runtime.entry import runtime
-from .slabs import cut_into_slabs, joined
-from .table import CpuTable
 from .weights import Panels, matrices, pack_panels
 
 _OVERLAP_EFFORT: Any = 1000  # for NumPy's exact test; when it gives up, the input is copied

@@ -16,13 +16,14 @@ from ..core.epilogue import sign_shift
 from ..core.geometry import Access, Frame, Walk
 from ..core.problem import Placed
 from ..core.quantized import Operand, Scaling, read_block
-from . import jit
-from .codegen.pack_b import PackB
-from .isa.base import Isa
-from .launch import Team, launcher
-from .layout import SLACK, Format, Layout, ceil_div
-from .memory import zeroed_for_weights
-from .route import placement_of_b
+from ..core.sizes import ceil_div
+from .compiler import jit
+from .compiler.isa import Isa
+from .gemm.layout import SLACK, Format, Layout
+from .gemm.pack_b import PackB
+from .host.memory import zeroed_for_weights
+from .planning.launch import Team, launcher
+from .planning.route import placement_of_b
 
 _COLUMNS_PER_TASK = 256
 _BYTES_PER_SECOND = 2e9  # of packing into fresh pages; it only decides whether threads are worth waking

@@ -13,7 +13,7 @@ from ..core.backend import HostPlan
 from ..core.problem import Problem
 from ..core.quantized import Quantized
 from ..core.terms import Terms
-from ..cpu import threads
+from ..cpu.host import threads
 from .packed import Packed
 
 _ABSENT = (None, None)

@@ -19,7 +19,7 @@ from ..core.problem import check_requantize
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
-from ..cpu import threads
+from ..cpu.host import threads
 from .call import Call, read_input, read_out
 from .choice import choose
 from .devices import find_backend

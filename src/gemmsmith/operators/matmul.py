@@ -13,7 +13,7 @@ from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
-from ..cpu import threads
+from ..cpu.host import threads
 from .call import Call, form_of, read_input, read_out
 from .choice import choose
 from .devices import canonical_name

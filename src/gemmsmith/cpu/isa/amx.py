@@ -7,10 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...core.dtypes import BFLOAT16, BYTES, FLOAT32, INT8, INT32, UINT8, DType
-from .. import kernel as rows
-from ..codegen.multipliers import Multiplier
-from ..codegen.tile import Sums, Tile
-from ..ir import (
+from ..compiler.ir import (
     I8,
     I64,
     PTR,
@@ -27,10 +24,13 @@ from ..ir import (
     select,
     stack,
 )
-from ..job import entry_of
-from ..kernel import CpuKernel
-from ..layout import Format, Layout
-from ..machine import Cpu
+from ..gemm import kernel as rows
+from ..gemm.kernel import CpuKernel
+from ..gemm.layout import Format, Layout
+from ..gemm.multipliers import Multiplier
+from ..gemm.records import entry_of
+from ..gemm.tile import Sums, Tile
+from ..host.machine import Cpu
 from .avx512 import AVX512_BF16
 
 AMX = replace(AVX512_BF16, name="amx", features=(*AVX512_BF16.features, "amx-tile", "amx-int8", "amx-bf16"))

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..codegen.multipliers import Multiplier
-from ..codegen.vectors import part
-from ..ir import I32, I64, VOID, Value, call, constant, shuffle, type_of, when
-from ..layout import Format
-from .base import Isa
+from ..compiler.ir import I32, I64, VOID, Value, call, constant, shuffle, type_of, when
+from ..compiler.isa import Isa
+from ..compiler.vectors import part
+from ..gemm.layout import Format
+from ..gemm.multipliers import Multiplier
 
 REGISTER_BYTES = 16
 _FULL_BARRIER = 15

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
-from .. import kernel as rows
-from ..codegen.pairs import CrossedPairs, PairProducts
-from ..kernel import CpuKernel, Tiles
-from ..machine import Cpu
+from ..gemm import kernel as rows
+from ..gemm.kernel import CpuKernel, Tiles
+from ..gemm.pairs import CrossedPairs, PairProducts
+from ..host.machine import Cpu
 from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
 
 AVX2 = X86(

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
-from .. import kernel as rows
-from ..codegen.pairs import PairProducts
-from ..ir import F32, Value, call, constant
-from ..kernel import CpuKernel, Tiles
-from ..layout import Layout
-from ..machine import Cpu
+from ..compiler.ir import F32, Value, call, constant
+from ..gemm import kernel as rows
+from ..gemm.kernel import CpuKernel, Tiles
+from ..gemm.layout import Layout
+from ..gemm.pairs import PairProducts
+from ..host.machine import Cpu
 from .avx2 import AVX2
 from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
 

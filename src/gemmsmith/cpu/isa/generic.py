@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
-from .. import kernel as rows
-from ..codegen.blocks import BlockProducts
-from ..codegen.pairs import PairProducts
-from ..kernel import CpuKernel
-from ..machine import Cpu
-from .base import Isa
+from ..compiler.isa import Isa
+from ..gemm import kernel as rows
+from ..gemm.blocks import BlockProducts
+from ..gemm.kernel import CpuKernel
+from ..gemm.pairs import PairProducts
+from ..host.machine import Cpu
 
 GENERIC = Isa("generic", "", (), vector_bytes=16, registers=16)
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
-from .. import kernel as rows
-from ..codegen.blocks import BlockProducts
-from ..codegen.multipliers import BlockwiseMultiplyAdd, DotProducts, MultiplyAdd
-from ..codegen.vectors import part
-from ..ir import I8, I16, I32, U8, U32, Value, call, shuffle
-from ..kernel import CpuKernel, Tiles
-from ..layout import Format, Layout
-from ..machine import Cpu
+from ..compiler.ir import I8, I16, I32, U8, U32, Value, call, shuffle
+from ..compiler.isa import Isa
+from ..compiler.vectors import part
+from ..gemm import kernel as rows
+from ..gemm.blocks import BlockProducts
+from ..gemm.kernel import CpuKernel, Tiles
+from ..gemm.layout import Format, Layout
+from ..gemm.multipliers import BlockwiseMultiplyAdd, DotProducts, MultiplyAdd
+from ..host.machine import Cpu
 from .arm import NEON, ByLane, by_register, half
-from .base import Isa
 
 NEON_DOT = replace(NEON, name="neondot", features=(*NEON.features, "dotprod"))
 

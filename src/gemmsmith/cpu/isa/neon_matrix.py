@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...core.dtypes import BFLOAT16, BYTES, FLOAT32, INT8, INT32, UINT8, DType
-from .. import kernel as rows
-from ..codegen.interleave_a import Interleaving
-from ..codegen.multipliers import Multiplier, nibble_plane, outer_product, unit_type
-from ..codegen.tile import Sums, Tile
-from ..ir import I32, I64, Value, Variable, call, constant, shuffle, type_of
-from ..kernel import CpuKernel
-from ..layout import Format, round_up
-from ..machine import Cpu
+from ...core.sizes import round_up
+from ..compiler.ir import I32, I64, Value, Variable, call, constant, shuffle, type_of
+from ..gemm import kernel as rows
+from ..gemm.interleave_a import Interleaving
+from ..gemm.kernel import CpuKernel
+from ..gemm.layout import Format
+from ..gemm.multipliers import Multiplier, nibble_plane, outer_product, unit_type
+from ..gemm.tile import Sums, Tile
+from ..host.machine import Cpu
 from . import neon
 from .arm import REGISTER_BYTES
 from .neon import NEON_DOT

@@ -10,11 +10,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...core.dtypes import BFLOAT16, BYTES, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from .. import kernel as rows
-from ..codegen.interleave_a import Interleaving
-from ..codegen.multipliers import Multiplier, MultiplyAdd
-from ..codegen.tile import Sums, Tile
-from ..ir import (
+from ...core.sizes import round_up
+from ..compiler.ir import (
     I32,
     I64,
     PTR,
@@ -31,10 +28,14 @@ from ..ir import (
     type_of,
     when,
 )
-from ..ir.scalable import Opaque, call_for_several, every_lane, scalable, to_fixed
-from ..kernel import CpuKernel, Family
-from ..layout import Format, Layout, round_up
-from ..machine import Cpu
+from ..compiler.ir.scalable import Opaque, call_for_several, every_lane, scalable, to_fixed
+from ..gemm import kernel as rows
+from ..gemm.interleave_a import Interleaving
+from ..gemm.kernel import CpuKernel, Family
+from ..gemm.layout import Format, Layout
+from ..gemm.multipliers import Multiplier, MultiplyAdd
+from ..gemm.tile import Sums, Tile
+from ..host.machine import Cpu
 from . import neon
 from .arm import REGISTER_BYTES
 from .neon import NEON_DOT

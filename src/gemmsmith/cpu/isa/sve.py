@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import FLOAT32, INT8, INT32
-from .. import kernel as rows
-from ..codegen.blocks import BlockProducts
-from ..codegen.multipliers import DotProducts, Multiplier, MultiplyAdd
-from ..codegen.tile import Sums, Tile
-from ..ir import BOOL, I32, Type, Value, Variable, call, constant, type_of
-from ..ir.scalable import scalable, to_fixed, to_scalable, vscale_range
-from ..kernel import CpuKernel
-from ..machine import Cpu
+from ..compiler.ir import BOOL, I32, Type, Value, Variable, call, constant, type_of
+from ..compiler.ir.scalable import scalable, to_fixed, to_scalable, vscale_range
+from ..gemm import kernel as rows
+from ..gemm.blocks import BlockProducts
+from ..gemm.kernel import CpuKernel
+from ..gemm.multipliers import DotProducts, Multiplier, MultiplyAdd
+from ..gemm.tile import Sums, Tile
+from ..host.machine import Cpu
 from .arm import NEON, Arm
 
 SVE = replace(NEON, name="sve", features=(*NEON.features, "sve"), masked_bits=(8, 16, 32, 64))

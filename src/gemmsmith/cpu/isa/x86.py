@@ -5,11 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...core.dtypes import UINT8, DType
-from ..codegen.blocks import BlockProducts
-from ..codegen.multipliers import DotProducts, outer_product
-from ..codegen.tile import Sums, Tile
-from ..codegen.vectors import round_down
-from ..ir import (
+from ..compiler.ir import (
     I8,
     I16,
     I32,
@@ -26,8 +22,12 @@ from ..ir import (
     stack,
     when,
 )
-from ..layout import Format
-from .base import Isa
+from ..compiler.isa import Isa
+from ..compiler.vectors import round_down
+from ..gemm.blocks import BlockProducts
+from ..gemm.layout import Format
+from ..gemm.multipliers import DotProducts, outer_product
+from ..gemm.tile import Sums, Tile
 
 _DEFAULT_MXCSR = 0x1F80
 _MXCSR_FLAGS = 0x3F

@@ -1,1 +1,1 @@
-"""The native code around the kernels, compiled once: the entry from Python, the pool and the loop nest."""
+"""Running programs of steps: the entry from Python and the thread pool. It knows no kind of step."""

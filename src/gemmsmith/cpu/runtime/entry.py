@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from .. import jit, system
-from ..ir import I64, PTR, VOID, Module, Value, Variable, call, constant, give, loop, stack, when
-from ..isa.base import Isa
-from ..job import OPERANDS, Job
-from .nest import define_task
+from ..compiler import jit
+from ..compiler.ir import I64, PTR, VOID, Module, Value, Variable, call, constant, give, loop, stack, when
+from ..compiler.isa import Isa
+from ..gemm.nest import define_task
+from ..gemm.records import OPERANDS, Job
+from ..host import system
 from .pool import POOL_BYTES, Pool, define_run
 
 _METH_O, _METH_FASTCALL = 0x08, 0x80

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 
-from ..ir import (
+from ..compiler.ir import (
     I32,
     I64,
     PTR,
@@ -32,10 +32,10 @@ from ..ir import (
     stack,
     when,
 )
-from ..isa.base import Isa
-from ..job import Job, Work
-from ..system import HUGE_PAGE_ADVICE
-from ..threads import MOST_THREADS
+from ..compiler.isa import Isa
+from ..gemm.records import Job, Work
+from ..host.system import HUGE_PAGE_ADVICE
+from ..host.threads import MOST_THREADS
 
 SCRATCH_BYTES = 14 << 20
 _HUGE_PAGE = 2 << 20

@@ -1,1 +1,0 @@
-"""Generators that every instruction set shares: microkernels, packers and the output stage."""

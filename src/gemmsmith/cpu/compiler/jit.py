@@ -1,0 +1,146 @@
+"""Compiling generated modules with LLVM, and loading them into the process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import sys
+import threading
+from typing import Any, Protocol
+
+from ...core import code_cache
+from .ir import Module
+from .isa import Isa
+
+# The generators unroll and vectorise by themselves; more passes would only cost time and invent calls.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+_TARGET_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+
+# LLVM is not thread-safe, and a fork must not catch it half way.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_loaded: dict[Unit, dict[str, int]] = {}
+
+
+class Unit(Protocol):
+    """A frozen description of one module. Its `repr` must cover all that the module's code depends on."""
+
+    @property
+    def isa(self) -> Isa: ...
+
+    @property
+    def exports(self) -> tuple[str, ...]: ...
+
+    def build(self, module: Module) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+def load(unit: Unit) -> dict[str, int]:
+    """The addresses of the unit's exported functions. It is compiled once, then read from the disk cache."""
+    addresses = _loaded.get(unit)
+    if addresses is None:
+        with _lock:
+            addresses = _loaded.get(unit) or _loaded.setdefault(unit, _link(unit))
+    return addresses
+
+
+def assembly_of(unit: Unit) -> str:
+    with _lock:
+        machine = _target(unit.isa)
+        machine.set_asm_verbosity(True)  # so that spills are marked
+        text: str = machine.emit_assembly(_optimised(_ir(unit), unit.isa))
+    return text
+
+
+def object_code(unit: Unit) -> bytes:
+    with _lock:
+        code: bytes = _target(unit.isa).emit_object(_optimised(_ir(unit), unit.isa))
+    return code
+
+
+def _link(unit: Unit) -> dict[str, int]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_cached_code(unit)).add_current_process()
+    for name in unit.exports:
+        builder.export_symbol(name)
+    library = builder.link(_linker(), f"unit{len(_loaded)}-{os.urandom(4).hex()}")
+    addresses = {name: library[name] for name in unit.exports}
+    library.detach()  # never unloaded: a worker may still be in this code when the interpreter exits
+    return addresses
+
+
+def _cached_code(unit: Unit) -> bytes:
+    """Object code is filed under a digest of its IR, and that digest under the unit and the package's source.
+
+    So a warm start generates nothing, and a change to the source recompiles only the kernels that it alters.
+    """
+    shortcut = code_cache.Entry("cpu", code_cache.generator_version(_tools()), repr(unit))
+    if (digest := shortcut.read()) and (code := code_cache.Entry("cpu", digest, _tools()).read()):
+        return code
+    ir = _ir(unit)
+    digest = hashlib.sha256(f"{unit.isa.features} {ir}".encode()).digest()
+    entry = code_cache.Entry("cpu", digest, _tools())
+    if (code := entry.read()) is None:
+        code = _target(unit.isa).emit_object(_optimised(ir, unit.isa))
+        entry.write(code)
+    shortcut.write(digest)
+    return code
+
+
+def _ir(unit: Unit) -> str:
+    module = Module(unit.isa.attributes)
+    unit.build(module)
+    return str(module)
+
+
+def _optimised(ir: str, isa: Isa) -> Any:
+    llvm = _llvm()
+    machine = _target(isa)
+    parsed = llvm.parse_assembly(ir, llvm.create_context())
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
+@functools.cache
+def _tools() -> str:
+    """All that object code depends on, apart from its IR and its instruction set."""
+    import llvmlite
+
+    return f"{llvmlite.__version__} {sys.platform} {platform.machine()} {_PASSES} {_TARGET_OPTIONS}"
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    return binding
+
+
+@functools.cache
+def _target(isa: Isa) -> Any:
+    llvm = _llvm()
+    triple = llvm.get_process_triple()
+    if isa.architecture and isa.architecture != triple.partition("-")[0].replace("arm64", "aarch64"):
+        # Another architecture's code can be read, though not run.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        triple = f"{isa.architecture}-unknown-linux-gnu"
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, **_TARGET_OPTIONS)
+
+
+@functools.cache
+def _linker() -> Any:
+    linker = _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    linker._owned = True  # likewise never disposed of
+    return linker

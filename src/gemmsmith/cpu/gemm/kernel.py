@@ -1,0 +1,255 @@
+"""A row of the CPU's kernel table, and helpers with which an instruction set lists its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ...core import dtypes
+from ...core.dtypes import (
+    BFLOAT16,
+    BYTES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT8,
+    INT32,
+    NIBBLES,
+    UINT4,
+    DType,
+)
+from ...core.kernel import FORMULA, Capability, Kernel, Requirement, Types
+from ...core.problem import Problem
+from ...core.quantized import BLOCK_UNIT
+from ...core.rules import Mode
+from ..compiler.isa import Isa
+from .layout import Layout
+from .multipliers import BlockwiseMultiplyAdd, Multiplier, MultiplyAdd
+
+# hybrid       A in place where its type and strides allow; B packed, and widened in registers
+# interleaved  A always staged; narrow B widened into scratch first
+# gemv         as hybrid, for few rows: wide, and prefetching B, which it reads once
+# direct       as hybrid, with B in place
+# gemv_direct  B in place, a few of its rows at a time
+# dot          A and B in place, with vectors along K; a B of few columns is transposed if need be
+Method = Literal["hybrid", "interleaved", "gemv", "direct", "gemv_direct", "dot"]
+Tiles = Mapping[Method, Sequence[tuple[int, int]]]  # rows × vectors; for `dot`, rows × columns
+
+_FEW_COLUMNS = 8
+_NUMBERS = dtypes.ALL - NIBBLES
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CpuKernel(Kernel):
+    method: Method
+    multiplier: Multiplier
+    rows: int
+    vectors: int
+    layout: Layout
+    stores: frozenset[DType]  # weights of these types may be packed for it
+
+    @property
+    def reads_b_in_place(self) -> bool:
+        return self.method in ("direct", "gemv_direct")
+
+    def packs(self, problem: Problem) -> bool:
+        """Whether it packs B as it goes."""
+        if problem.packed or self.reads_b_in_place:
+            return False
+        return self.method != "dot" or not _has_contiguous_columns(problem)
+
+
+class Family(NamedTuple):
+    """Kernels that differ only in method and tile."""
+
+    tag: str
+    multiplier: Multiplier
+    layout: Layout
+    types: tuple[Types, ...]
+    stores: frozenset[DType]
+    capabilities: frozenset[Capability] = frozenset()
+    requirements: tuple[Requirement, ...] = ()
+    arithmetic: str = "multiply-add"
+
+    def kernels(self, tiles: Tiles) -> Iterator[CpuKernel]:
+        for method, shapes in tiles.items():
+            for rows, vectors in shapes:
+                yield self.kernel(method, rows, vectors)
+
+    def kernel(self, method: Method, rows: int, vectors: int, tile_name: str = "") -> CpuKernel:
+        multiplier, element = self.multiplier, self.layout.element
+        capabilities = FORMULA | self.capabilities | {Capability.PLAIN_B}
+        if self.types[0].mode is Mode.INTEGER:
+            capabilities -= {Capability.REQUANTIZE}
+        layout, types, columns = self.layout, self.types, vectors * multiplier.lanes
+        arithmetic = (
+            self.arithmetic if self.arithmetic == "exact" else f"{multiplier.isa.name} {self.arithmetic}"
+        )
+        if method == "dot":
+            layout, columns, arithmetic = Layout(element, 1), vectors, f"{arithmetic} along K"
+        elif method in ("direct", "gemv_direct"):
+            layout = Layout(element, multiplier.lanes)
+            arithmetic += ", in short blocks" if method == "gemv_direct" else ""
+        if method in ("direct", "gemv_direct"):
+            requirement = _contiguous_rows(element)
+        else:
+            capabilities |= {Capability.PACKED_B}
+            if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
+                capabilities |= {Capability.INDIRECT}
+            requirement = _contiguous_columns(layout) if method == "dot" else _packed_as(layout)
+        if method in ("direct", "gemv_direct", "dot"):
+            types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
+        if method == "dot":  # packing may have rounded to this element
+            types += tuple(t for t in self.types if t.fast_math)
+        return CpuKernel(
+            name=f"{multiplier.isa.name}_{method}_{self.tag}_{tile_name or f'{rows}x{columns}'}",
+            types=types,
+            capabilities=capabilities,
+            requirements=(requirement, *self.requirements),
+            arithmetic=arithmetic,
+            tile=(
+                rows,
+                columns,
+                max(layout.group, multiplier.lanes if method == "dot" else multiplier.depth),
+            ),
+            method=method,
+            multiplier=multiplier,
+            rows=rows,
+            vectors=vectors,
+            layout=layout,
+            stores=self.stores,
+        )
+
+
+def _packed_as(layout: Layout) -> Requirement:
+    def holds(problem: Problem) -> bool:
+        return not isinstance(problem.layout, Layout) or problem.layout.serves(layout)
+
+    return Requirement(f"b packed as {layout}", holds)
+
+
+def _contiguous_rows(element: DType) -> Requirement:
+    return Requirement(
+        f"a b of native {element} with contiguous rows", lambda p: p.b.contiguous and not p.b.swapped
+    )
+
+
+def _contiguous_columns(layout: Layout) -> Requirement:
+    def holds(problem: Problem) -> bool:
+        if problem.packed:
+            return problem.layout == layout
+        return problem.n <= _FEW_COLUMNS or _has_contiguous_columns(problem)
+
+    return Requirement(f"a b with contiguous columns, such as w.T, or at most {_FEW_COLUMNS} of them", holds)
+
+
+def _has_contiguous_columns(problem: Problem) -> bool:
+    b = problem.b
+    return not b.swapped and (problem.k <= 1 or b.access.rows.stride == b.dtype.itemsize)
+
+
+def _only(*members: DType) -> frozenset[DType]:
+    return frozenset(members)
+
+
+def floats(multiplier: Multiplier) -> Family:
+    """float32 or float64, with any other number converted to it."""
+    sums = multiplier.sums
+    types = (Types(Mode.FLOAT, _NUMBERS, _NUMBERS, _only(sums)),)
+    return Family(sums.tag, multiplier, multiplier.native, types, _only(sums))
+
+
+def integers(isa: Isa, sums: DType) -> Family:
+    """Wrapping products have the same bits in either sign."""
+    multiplier = MultiplyAdd(isa, sums, sums, sums, cycles={16: 0.7, 32: 1.0, 64: 3.0}[sums.bits])
+    same_size = frozenset(dtype for dtype in dtypes.WIDE_INTEGERS if dtype.bits == sums.bits)
+    operands = dtypes.WIDE_INTEGERS | BYTES
+    types = (Types(Mode.INTEGER, operands, operands, same_size),)
+    return Family(sums.tag, multiplier, multiplier.native, types, same_size, arithmetic="exact")
+
+
+def half_weights(multiplier: Multiplier, element: DType, layout: Layout | None = None) -> Family:
+    """16-bit weights, widened to float32."""
+    types = [Types(Mode.FLOAT, FLOATS | BYTES, _only(element), _only(FLOAT32))]
+    if element is BFLOAT16:
+        types.append(Types(Mode.FLOAT, FLOATS | BYTES, _only(FLOAT32), _only(FLOAT32), fast_math=True))
+    layout = layout or Layout(element, multiplier.lanes, 1 if element is FLOAT16 else 2)
+    return Family(
+        element.tag, multiplier, layout, tuple(types), _only(element), requirements=(_ROUNDED_ALREADY,)
+    )
+
+
+_ROUNDED_ALREADY = Requirement(
+    "b in 16 bits already", lambda problem: problem.packed or problem.b.dtype.bits == 16
+)
+
+
+def bfloat16_products(multiplier: Multiplier, layout: Layout) -> Family:
+    """An instruction that multiplies bfloat16, which also serves float32 under `fast_math`."""
+    either, sums = _only(BFLOAT16, FLOAT32), _only(FLOAT32)
+    types = (
+        Types(Mode.FLOAT, _only(BFLOAT16), _only(BFLOAT16), sums),
+        Types(Mode.FLOAT, either, either, sums, True),
+    )
+    return Family("bf16bf16", multiplier, layout, types, _only(BFLOAT16), arithmetic="bfloat16 products")
+
+
+def narrow_layout(lanes: int, bits: int) -> Layout:
+    """One 32-bit word per column, which suits dot-product instructions and shifts alike."""
+    return Layout(INT8, lanes, 4) if bits == 8 else Layout(UINT4, lanes, 8)
+
+
+def _narrow_types(layout: Layout) -> frozenset[DType]:
+    return BYTES if layout.element.bits == 8 else NIBBLES
+
+
+def quantized_weights(multiplier: Multiplier, layout: Layout) -> Family:
+    """8- or 4-bit weights widened to float32. A quantised `a` against block scales is widened too."""
+    weights, sums = _narrow_types(layout), _only(FLOAT32)
+    types = (Types(Mode.WEIGHTS, FLOATS, weights, sums), Types(Mode.BLOCKS, BYTES, weights, sums))
+    capabilities = frozenset({Capability.ZERO_POINTS, Capability.BLOCK_SCALES})
+    family = Family(f"f32s{layout.element.bits}", multiplier, layout, types, weights, capabilities)
+    if not isinstance(multiplier, BlockwiseMultiplyAdd):
+        return family
+    requirement = Requirement("block scales", lambda problem: problem.block is not None)
+    return family._replace(
+        tag=f"{family.tag}b", requirements=(requirement,), arithmetic="multiply-add by blocks"
+    )
+
+
+def exact_products(multiplier: Multiplier, layout: Layout) -> Family:
+    """8-bit `a`, or a float one quantised by rows, against 8- or 4-bit weights."""
+    weights = _narrow_types(layout)
+    types = (Types(Mode.EXACT, BYTES | FLOATS, weights, _only(INT32)),)
+    capabilities = frozenset({Capability.ZERO_POINTS, Capability.QUANTIZE_ROWS, Capability.WIDE_SUMS})
+    tag = "s8" if layout.element.bits == 8 else "s8s4"
+    return Family(tag, multiplier, layout, types, weights, capabilities, arithmetic="exact")
+
+
+def block_products(multiplier: Multiplier, layout: Layout) -> Family:
+    """A float `a` quantised on the fly, with a scale for each block."""
+    weights = _narrow_types(layout)
+    types = (Types(Mode.BLOCKS, FLOATS, weights, _only(FLOAT32)),)
+    capabilities = {
+        Capability.ZERO_POINTS,
+        Capability.BLOCK_SCALES,
+        Capability.QUANTIZE_BLOCKS,
+        Capability.QUANTIZE_ROWS,
+    }
+    whole_blocks = Requirement(
+        f"a multiple of {BLOCK_UNIT} channels",
+        lambda problem: problem.image is None or problem.image.shape[-1] % BLOCK_UNIT == 0,
+    )
+    tag = f"q8s{layout.element.bits}"
+    return Family(tag, multiplier, layout, types, weights, frozenset(capabilities), (whole_blocks,), "blocks")
+
+
+def multiply_add(isa: Isa, sums: DType = FLOAT32, cycles: float = 0.5) -> MultiplyAdd:
+    assert sums in (FLOAT32, FLOAT64)
+    return MultiplyAdd(isa, sums, sums, sums, cycles=cycles)
+
+
+def blockwise_multiply_add(isa: Isa, cycles: float = 0.5) -> BlockwiseMultiplyAdd:
+    return BlockwiseMultiplyAdd(isa, FLOAT32, FLOAT32, FLOAT32, cycles=cycles)

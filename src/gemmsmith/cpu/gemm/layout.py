@@ -1,0 +1,64 @@
+"""How weights are stored.
+
+A K×N matrix is cut into panels of `width` columns, one vector each. A panel holds, for every `group` values
+of k, one unit per column with those values side by side. A tile reads any number of neighbouring panels, so
+every tile shape shares one layout, and padding is less than one vector of columns.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...core.dtypes import DType
+from ...core.sizes import round_up
+from ..host.memory import CACHE_LINE
+
+SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
+
+
+class Layout(NamedTuple):
+    """In a unit of 4-bit values, byte j holds value j in its low half and j + group/2 in its high half."""
+
+    element: DType
+    width: int
+    group: int = 1
+    depth_unit: int = 1  # K is padded with zeros to a multiple of this, and of `group`
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.group * self.element.bits // 8
+
+    @property
+    def bytes_per_k(self) -> int:
+        return self.width * self.element.bits // 8
+
+    def padded_depth(self, depth: int) -> int:
+        return round_up(depth, max(self.group, self.depth_unit))
+
+    def panel_bytes(self, depth: int) -> int:
+        """The distance between panels: if long, an odd number of lines, to spread them over cache sets."""
+        size = round_up(self.padded_depth(depth) * self.bytes_per_k, CACHE_LINE)
+        return size | CACHE_LINE if size >= 64 * CACHE_LINE else size
+
+    def serves(self, wanted: Layout) -> bool:
+        return self[:3] == wanted[:3] and self.depth_unit % wanted.depth_unit == 0
+
+    def __str__(self) -> str:
+        return f"{self.element} in panels of {self.width} columns, {self.group} deep"
+
+
+class Format(NamedTuple):
+    """Stored weights, and what a kernel must do to them besides widening.
+
+    The parameters lie apart from the data, in one record per panel and block of K: `width` float32 scales if
+    `scaled`, then `width` zero points of one byte, in `dtype`'s own sign, if `shifted`.
+    """
+
+    layout: Layout
+    dtype: DType  # before packing, which may have flipped the top bit to change the sign
+    scaled: bool = False
+    shifted: bool = False
+
+    @property
+    def record_bytes(self) -> int:
+        return self.layout.width * (4 * self.scaled + self.shifted)

@@ -1,0 +1,180 @@
+"""The output stage: `core.epilogue` applied to a strip of sums while it is still in L1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, DType
+from ...core.epilogue import Epilogue, column_offset, finish, row_offset
+from ..compiler.ir import F32, I64, PTR, Module, Value, Variable, constant, give, loop, select, type_of, when
+from ..compiler.isa import Isa
+from ..compiler.maths import VectorMath
+from ..compiler.vectors import convert, in_order, load_lanes, round_down, storage_type, store_lanes
+from .records import Work, entry_of
+
+
+class Source(NamedTuple):
+    """What the generated code must know of an array that it reads or writes by row and column."""
+
+    dtype: DType
+    swapped: bool
+    by_batch: bool
+    by_row: bool
+    columns: Literal["same", "contiguous", "strided"]
+
+
+@dataclass(frozen=True)
+class Output:
+    isa: Isa
+    epilogue: Epilogue
+    sums: DType
+    out: Source
+    terms: tuple[tuple[str, Source], ...]
+    # What staging and packing added to the operands; None if the kernel took care of the zero points.
+    shifts: tuple[int, int] | None
+    exports: ClassVar[tuple[str, ...]] = ("finish",)
+
+    def build(self, module: Module) -> None:
+        with module.function("finish", PTR, exported=True) as function:
+            work = Work(function.arguments[0], hoisted=True)
+            _Stage(self, work).emit()
+
+
+class _Stage:
+    """Emits one `Output`, and serves as its `Inputs`.
+
+    It takes a few vectors of columns at a time down all the rows, so that what depends only on the column
+    stays in registers.
+    """
+
+    def __init__(self, output: Output, work: Work) -> None:
+        self._output, self._work, self._math = output, work, VectorMath(output.isa)
+        self._epilogue, self._total = output.epilogue, type_of(output.epilogue.total)
+        self._sources = dict(output.terms)
+        self._lanes = output.isa.lanes(FLOAT32)
+        self._sums, self._sums_stride = work.sums, work.job.sums_stride
+        # The vector being emitted: its terms, its first column, its lanes, and how many of them are live.
+        self._terms: dict[str, Value] = {}
+        self._column = self._out = work.column
+        self._width = self._lanes
+        self._live: Value | None = None
+
+    def term(self, name: str) -> Value:
+        value = self._terms[name]
+        return value if value.type.lanes else value.splat(self._width)
+
+    def scalar(self, name: str, dtype: DType) -> Value:
+        value: Value = getattr(self._work.job, name)
+        return value.to(type_of(dtype))
+
+    def previous(self) -> Value:
+        return self._read(self._out, self._output.out, self._work.job.out.step)
+
+    def emit(self) -> None:
+        work, epilogue = self._work, self._epilogue
+        if epilogue.total is INT64 and self._output.sums is not INT64:
+            self._add_into_int64()
+        starts = {
+            name: work.term_matrix(name) if source.by_batch else work.operand(name)
+            for name, source in self._sources.items()
+        }
+        # Several vectors at a time hide the latency of a long activation.
+        long = epilogue.activation not in (None, "clamp") and self._output.isa.registers > 16
+        vectors = (1,) if 64 in (epilogue.total.bits, epilogue.result.bits) else (4, 2, 1) if long else (2, 1)
+        start = constant(I64, 0)
+        for width in (count * self._lanes for count in vectors):
+            stop = round_down(work.columns, width)
+            with loop(start, stop, width) as offset:
+                self._finish_columns(starts, offset, width, None)
+            start = stop
+        with when(start < work.columns):
+            self._finish_columns(starts, start, self._lanes, work.columns - start)
+
+    def _finish_columns(
+        self, starts: dict[str, Value], offset: Value, width: int, live: Value | None
+    ) -> None:
+        work, job, out, total = self._work, self._work.job, self._output.out, self._total
+        self._column, self._width, self._live = work.column + offset, width, live
+        by_row = [name for name, source in self._sources.items() if source.by_row]
+        self._terms = {
+            name: self._read(starts[name], source, job.term(name).step)
+            for name, source in self._sources.items()
+            if name not in by_row
+        }
+        epilogue, column_sum, column_term = self._epilogue, None, None
+        if self._output.shifts and (self._output.shifts[0] or "a_zero" in self._sources):
+            column_sum = (work.column_sums + offset * 8).load(I64 * width).to(total)
+        if column_sum is not None and "a_zero" not in by_row:
+            column_term, column_sum = column_offset(column_sum, self._zero_point("a_zero")), None
+            if epilogue.bias == "sum" and "bias" not in by_row:
+                column_term, epilogue = (
+                    column_term + self.term("bias").to(total),
+                    epilogue._replace(bias=None),
+                )
+        sums = Variable(self._sums + offset * total.size)
+        with loop(0, work.rows) as row:
+            for name in by_row:
+                access = job.term(name)
+                self._terms[name] = self._read(
+                    starts[name] + access.rows.offset(work.row + row), self._sources[name], access.step
+                )
+            if epilogue.a_scale and "a_scale" not in self._sources:
+                self._terms["a_scale"] = (work.row_scales + row * 4).load(F32)
+            x, a_zero, b_zero = (
+                sums.value.load(total * width),
+                self._zero_point("a_zero"),
+                self._zero_point("b_zero"),
+            )
+            if column_term is not None or column_sum is not None:
+                x = x + (column_offset(column_sum, a_zero) if column_term is None else column_term)
+            if b_zero is not None:
+                row_sum = (work.row_sums + row * 8).load(I64).to(total)
+                x = x + row_offset(job.k.to(total), row_sum, a_zero, b_zero)
+            self._out = entry_of(work.out_rows, row)
+            result = in_order(finish(self._math, epilogue, x, self), out.swapped)
+            address, step = self._place(self._out, out, job.out.step)
+            store_lanes(self._output.isa, address, result, live, step)
+            sums.add(self._sums_stride)
+
+    def _zero_point(self, name: str) -> Value | None:
+        """A zero point as the kernel saw it; a scalar where it can be, so that its products are too."""
+        if self._output.shifts is None:
+            return None
+        shift = self._output.shifts[name == "b_zero"]
+        if name not in self._sources:
+            return constant(self._total, shift) if shift else None
+        shifted: Value = self._terms[name].to(self._total) + shift
+        return shifted
+
+    def _add_into_int64(self) -> None:
+        """Add this block's int32 sums to the totals, which lie like them at twice the size."""
+        work, job = self._work, self._work.job
+        place = self._sums.to(I64) - (work.address + job.sums_at).to(I64)
+        totals, stride = work.address + job.wide_at + place * 2, self._sums_stride * 2
+        with loop(0, work.rows) as row, loop(0, work.columns, self._lanes) as offset:
+            block = (self._sums + row * self._sums_stride + offset * 4).load(
+                type_of(self._output.sums) * self._lanes
+            )
+            total = totals + row * stride + offset * 8
+            total.store(select(work.k == 0, 0, total.load(I64 * self._lanes)) + block.to(I64))
+        with when(work.last == 0):
+            give()
+        self._sums, self._sums_stride = totals, stride
+
+    def _place(self, row: Value, source: Source, step: Value) -> tuple[Value, Value | None]:
+        """The address of the current columns in a row, and their stride unless they are contiguous."""
+        if source.columns == "contiguous":
+            return row + self._column * source.dtype.itemsize, None
+        return row + self._column * step, step
+
+    def _read(self, row: Value, source: Source, step: Value) -> Value:
+        """A scalar, if the columns all have the same value."""
+        type = storage_type(source.dtype)
+        if source.columns == "same":
+            stored = row.load(type)
+        else:
+            address, stride = self._place(row, source, step)
+            stored = load_lanes(self._output.isa, address, type * self._width, self._live, stride)
+        target = FLOAT32 if source.dtype in (FLOAT16, BFLOAT16) else source.dtype
+        return convert(self._output.isa, in_order(stored, source.swapped), source.dtype, target)

@@ -1,0 +1,308 @@
+"""Staging rows of A into scratch: gathered, converted or quantised, and padded with zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ...core.dtypes import FLOAT32, INT8, DType
+from ...core.epilogue import sign_shift
+from ...core.quantized import BLOCK_UNIT
+from ..compiler.ir import (
+    F32,
+    I8,
+    I32,
+    I64,
+    PTR,
+    U8,
+    U64,
+    Module,
+    Type,
+    Value,
+    Variable,
+    branch,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+    stack,
+    when,
+)
+from ..compiler.isa import Isa
+from ..compiler.maths import VectorMath
+from ..compiler.vectors import (
+    convert,
+    in_order,
+    load_lanes,
+    reduce_lanes,
+    round_down,
+    storage_type,
+    transpose,
+)
+from .blocks import BLOCK_BYTES, SCALE_AT, SUM_AT
+from .interleave_a import Interleaving
+from .multipliers import Multiplier
+from .records import Work, entry_of
+
+STAGING_SLACK = 256  # bytes after a staged row that whole-vector stores may overwrite
+_GATHERED = 256  # elements of a strided row that are made contiguous at a time
+
+# "columns": neighbouring rows touch, as in a transposed array. "segments": a convolution's runs.
+Placement = Literal["rows", "columns", "strided", "segments"]
+
+
+@dataclass(frozen=True)
+class StageA:
+    """Reads `work.rows` rows from `work.source_rows`, and writes them through `work.a_rows`."""
+
+    isa: Isa
+    source: DType
+    swapped: bool
+    placement: Placement
+    target: DType
+    depth_unit: int
+    order: tuple[int, ...] = (0,)
+    quantize: str | None = None
+    in_blocks: bool = False  # see `blocks`
+    sum_factor: int = 0
+    trailer: Multiplier | None = None  # see `CrossedPairs`
+    row_sums: bool = False
+    subtract_zero: bool = False  # the target is float, and the source has zero points
+    interleaving: Interleaving | None = None
+    exports: ClassVar[tuple[str, ...]] = ("stage_a",)
+
+    def build(self, module: Module) -> None:
+        with module.function("stage_a", PTR, exported=True) as function:
+            work = Work(function.arguments[0], hoisted=True)
+            if self.placement == "segments" and not (self.quantize or self.in_blocks or self.subtract_zero):
+                self._stage_by_segments(work)
+            else:
+                transposed = self._transpose_whole_vectors(work) if self.placement == "columns" else None
+                with loop(0, work.rows) as row:
+                    self._stage_row(work, row, transposed)
+            if self._reads_back:
+                with loop(0, work.rows) as row:
+                    self._sum_and_permute(work, row)
+            if self.interleaving:
+                self.interleaving.apply(self.isa, work, work.depth * self.target.itemsize)
+
+    @property
+    def _reads_back(self) -> bool:
+        return self.row_sums or len(self.order) > 1
+
+    @property
+    def _lanes(self) -> int:
+        if self.quantize:
+            return 2 * self.isa.lanes(FLOAT32)
+        lanes = min(max(self.isa.vector_bytes // self.source.itemsize, 16), 128 // self.target.itemsize)
+        # Without masks, a run shorter than a vector is slow; and a filter's runs are often short.
+        short_runs = self.placement == "segments" and self.source.bits not in self.isa.masked_bits
+        return min(lanes, 16) if short_runs else lanes
+
+    def _target_row(self, work: Work, row: Value) -> Value:
+        address: Value = entry_of(work.a_rows, row) + work.a_offset
+        return address
+
+    def _stage_row(self, work: Work, row: Value, transposed: tuple[Value, Value] | None) -> None:
+        target, size = self._target_row(work, row), self.target.itemsize
+        done = constant(I64, 0) if transposed is None else select(row < transposed[0], transposed[1], 0)
+        scale = self._row_scale(work, row) if self.quantize == "row" else None
+        adjustment = None if scale is None else _divisor(scale)
+        if self.subtract_zero:
+            zero = work.term_matrix("a_zero") + work.job.term("a_zero").rows.offset(work.row + row)
+            adjustment = zero.load(I32).to(F32)
+        with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
+            if self.in_blocks:
+                self._quantize_blocks(source, count, target + position // BLOCK_UNIT * BLOCK_BYTES, scale)
+            else:
+                with self._vectors(source, count) as (values, offset):
+                    (target + (done + position + offset) * size).store(self._converted(values, adjustment))
+        if not self.in_blocks:
+            self._pad(work, target)
+
+    def _stage_by_segments(self, work: Work) -> None:
+        """Each segment down all the rows, so that a first layer's short runs cost a load and a store."""
+        lanes = min(self._lanes, 32)  # 64 bytes would nearly always straddle two cache lines
+        with _segments(work, work.k, work.depth) as (table, skipped, count, position):
+
+            @contextmanager
+            def each_row() -> Iterator[tuple[Value, Value]]:
+                with loop(0, work.rows) as row:
+                    source = entry_of(table, row) + skipped * self.source.itemsize
+                    yield source, self._target_row(work, row) + position * self.target.itemsize
+
+            with branch(count < lanes) as (short, long):
+                with short, each_row() as (source, target):
+                    values = load_lanes(self.isa, source, storage_type(self.source) * lanes, count)
+                    target.store(self._converted(in_order(values, self.swapped), None))
+                with long, each_row() as (source, target), self._vectors(source, count) as (values, offset):
+                    (target + offset * self.target.itemsize).store(self._converted(values, None))
+        with loop(0, work.rows) as row:
+            self._pad(work, self._target_row(work, row))
+
+    def _pad(self, work: Work, row_start: Value) -> None:
+        size = self.target.itemsize
+        padding = max(self.depth_unit * size, 2 * self.isa.vector_bytes * self._reads_back)
+        (row_start + work.depth * size).store(constant(U8 * padding, 0))
+
+    def _converted(self, values: Value, adjustment: Value | None) -> Value:
+        source = self.source
+        if self.quantize:
+            assert adjustment is not None
+            values, source = self._quantized(self._floats(values), adjustment).to(I8), INT8
+        elif adjustment is not None:
+            values, source = self._floats(values) - adjustment, FLOAT32
+        if self.target.bits == 8:
+            return values ^ 0x80 if sign_shift(source, self.target) else values
+        return convert(self.isa, values, source, self.target)
+
+    def _floats(self, values: Value) -> Value:
+        return convert(self.isa, values, self.source, FLOAT32)
+
+    def _quantized(self, values: Value, divisor: Value) -> Value:
+        # A true division, as in `gs.quantize`. The clamp matters only where the scale is subnormal.
+        math = VectorMath(self.isa)
+        return math.round(math.clamp(values / divisor, -127.0, 127.0))
+
+    def _row_scale(self, work: Work, row: Value) -> Value:
+        place = work.row_scales + row * 4
+        with when(work.k == 0):
+            largest = Variable(constant(I32 * self._lanes, 0))
+            with (
+                self._pieces(work, row, work.k, work.job.k) as (source, count, _),
+                self._vectors(source, count) as (values, _),
+            ):
+                largest.set(maximum(largest.value, _magnitude_bits(self._floats(values))))
+            place.store(_scale_for(largest.value))
+        scale: Value = place.load(F32)
+        return scale
+
+    def _quantize_blocks(self, source: Value, count: Value, target: Value, row_scale: Value | None) -> None:
+        type = storage_type(self.source) * BLOCK_UNIT
+        with loop(0, count, BLOCK_UNIT) as start:
+            address = source + start * self.source.itemsize
+            stored = Variable(constant(type, 0))
+            with branch(count - start >= BLOCK_UNIT) as (whole, short):
+                with whole:
+                    stored.set(address.load(type))
+                with short:
+                    stored.set(load_lanes(self.isa, address, type, count - start))
+            values = self._floats(in_order(stored.value, self.swapped))
+            scale = _scale_for(_magnitude_bits(values)) if row_scale is None else row_scale
+            steps = self._quantized(values, _divisor(scale))
+            block = target + start // BLOCK_UNIT * BLOCK_BYTES
+            block.store(steps.to(I8))
+            (block + SCALE_AT).store(scale)
+            (block + SUM_AT).store(reduce_lanes(steps) * self.sum_factor)
+
+    @contextmanager
+    def _pieces(
+        self, work: Work, row: Value, start: Value, length: Value
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """Each contiguous piece of part of a row: its address, its length, and its distance from `start`."""
+        job, size = work.job, self.source.itemsize
+        if self.placement == "rows":
+            yield entry_of(work.source_rows, row) + start * size, length, constant(I64, 0)
+        elif self.placement == "segments":
+            with _segments(work, start, length) as (table, skipped, count, position):
+                yield entry_of(table, row) + skipped * size, count, position
+        else:
+            buffer, step, source = stack(_GATHERED * size), job.a.step, entry_of(work.source_rows, row)
+            with loop(0, length, _GATHERED) as position:
+                count = minimum(length - position, _GATHERED)
+                with loop(0, count) as index:
+                    element = (source + (start + position + index) * step).load(storage_type(self.source))
+                    (buffer + index * size).store(element)
+                yield buffer, count, position
+
+    @contextmanager
+    def _vectors(self, source: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Each vector of a piece, and its offset. The last overlaps; a lone short one ends in zeros."""
+        lanes = self._lanes
+        type = storage_type(self.source) * lanes
+        last = maximum(count - lanes, 0)
+        short = stack(type.size)
+        with when(count < lanes):
+            short.store(load_lanes(self.isa, source, type, count))
+        source = select(count < lanes, short, source)
+        with loop(0, count, lanes) as start:
+            offset = minimum(start, last)
+            yield in_order((source + offset * self.source.itemsize).load(type), self.swapped), offset
+
+    def _transpose_whole_vectors(self, work: Work) -> tuple[Value, Value]:
+        """Stage the squares of a transposed A; gives how many rows and values of k they covered."""
+        side = min(8, self.isa.vector_bytes // self.source.itemsize)
+        depth, rows = round_down(work.depth, side), select(work.rows >= side, work.rows, 0)
+        step, first = work.job.a.step, entry_of(work.source_rows, 0)
+        with loop(0, depth, side) as k, loop(0, rows, side) as start:
+            row = minimum(start, rows - side)
+            corner = first + row * self.source.itemsize + (work.k + k) * step
+            columns = [(corner + step * i).load(storage_type(self.source) * side) for i in range(side)]
+            for i, values in enumerate(transpose(columns)):
+                converted = self._converted(in_order(values, self.swapped), None)
+                (self._target_row(work, row + i) + k * self.target.itemsize).store(converted)
+        return rows, depth
+
+    def _sum_and_permute(self, work: Work, row: Value) -> None:
+        """The zeros after the row complete its last two vectors."""
+        lanes, run = self.isa.lanes(self.target), len(self.order)
+        type, target = storage_type(self.target) * lanes, self._target_row(work, row)
+        total, trailer = (Variable(constant(I32 * (self.isa.vector_bytes // 4), 0)) for _ in range(2))
+        with loop(0, work.depth, 2 * lanes) as k:
+            for address in (target + (k + offset) * self.target.itemsize for offset in (0, lanes)):
+                values = address.load(type)
+                if self.row_sums:
+                    total.add(sum_within_words(values))
+                if run > 1:
+                    values = shuffle(values, None, (i - i % run + self.order[i % run] for i in range(lanes)))
+                    address.store(values)
+                if self.trailer:
+                    trailer.set(self.trailer.multiply_add(trailer.value, values, values.view(U64) >> 32))
+        if self.trailer:
+            (target + round_down(work.depth + (run - 1), run) * self.target.itemsize).store(
+                reduce_lanes(trailer.value)
+            )
+        if self.row_sums:
+            place = work.row_sums + row * 8
+            place.store(select(work.k == 0, 0, place.load(I64)) + reduce_lanes(total.value).to(I64))
+
+
+@contextmanager
+def _segments(work: Work, start: Value, length: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Each segment in part of K: its table, the values to skip and to take, and its distance from `start`."""
+    run, table_stride = work.job.run, work.job.table_stride
+    with when(length > 0):
+        first = start // run
+        table = Variable(work.source_rows + first * table_stride)
+        with loop(first * run - start, length, run) as boundary:
+            position = maximum(boundary, 0)
+            yield table.value, position - boundary, minimum(boundary + run, length) - position, position
+            table.add(table_stride)
+
+
+def sum_within_words(values: Value) -> Value:
+    """The sum of the 8- or 16-bit integers in each 32-bit word."""
+    while values.type.bits < 32:
+        bits = values.type.bits
+        doubled = values.view(Type(values.type.kind, 2 * bits))
+        values = ((doubled << bits) >> bits) + (doubled >> bits)
+    return values.view(I32)
+
+
+def _magnitude_bits(values: Value) -> Value:
+    """Integers that sort like the magnitudes, with NaN above everything."""
+    bits: Value = values.view(I32) & 0x7FFFFFFF
+    return bits
+
+
+def _scale_for(magnitudes: Value) -> Value:
+    scale: Value = reduce_lanes(magnitudes, maximum).view(F32) / 127.0
+    return scale
+
+
+def _divisor(scale: Value) -> Value:
+    return select(scale == 0.0, 1.0, scale)

@@ -1,0 +1,111 @@
+"""How one kernel's work on one problem is cut to fit the caches."""
+
+from __future__ import annotations
+
+from ...core.problem import Problem
+from ...core.quantized import BLOCK_UNIT
+from ...core.sizes import ceil_div, round_up
+from ..gemm.blocks import BLOCK_BYTES
+from ..gemm.kernel import CpuKernel
+from ..gemm.multipliers import BlockwiseMultiplyAdd
+from ..gemm.stage_a import STAGING_SLACK
+from ..gemm.sweep import SWEPT_DEPTH
+from ..host.machine import Cpu
+from ..host.memory import CACHE_LINE
+from .route import route
+
+_DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithmetic cut K alike
+_EXACT_DEPTH = 16384  # half the most 8-bit products whose sum always fits int32
+_WIDEST_CHUNK = 4096
+_FEW_ROWS = 128
+_STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
+
+
+class Blocking:
+    def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel) -> None:
+        self.problem, self.kernel, self.route = problem, kernel, route(problem, kernel)
+        self.caches = cpu.caches._replace(l2=cpu.caches.l2 // cpu.threads_per_core)
+        self.near_l3 = cpu.is_zen or self.caches.l2 < 1 << 20  # others put a large L2 in front of a far one
+        self.tile_rows, self.tile_columns = kernel.tile[:2]
+        self.depth_block = self._cut_depth()
+        self.blocks = max(1, ceil_div(problem.k, self.depth_block))
+        self.depth = max(1, min(self.depth_block, problem.k))  # of a full block
+        self.chunk = self._widest_chunk()
+        self.span = self._widest_span()
+
+        multiplier = self.route.multiplier
+        padded = round_up(self.depth, multiplier.depth_unit(self.route.weights))
+        size = (
+            padded // BLOCK_UNIT * BLOCK_BYTES if multiplier.a_in_blocks else padded * multiplier.a.itemsize
+        )
+        self.staged_block_bytes = round_up(size + 4 * multiplier.trailers, CACHE_LINE)
+        self.a_row_bytes = self.blocks * self.staged_block_bytes
+        # If not, each block of K is staged again for each chunk.
+        self.a_stays_staged = (self.a_row_bytes + 2 * STAGING_SLACK) * 2 * self.tile_rows <= _STAGED_BUDGET
+        kept = self.a_row_bytes if self.a_stays_staged else self.staged_block_bytes
+        # An odd number of lines, so that a tile's rows fall in different cache sets.
+        self.staged_stride = (kept + STAGING_SLACK) | CACHE_LINE
+        self.patch_bytes = problem.k * problem.a.dtype.itemsize if self.route.merged_taps > 1 else 0
+
+    def _cut_depth(self) -> int:
+        """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
+        problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
+        if kernel.method == "gemv_direct":
+            # Where software prefetches them, more rows at a time spare a tall tile's sums some journeys.
+            return SWEPT_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
+        longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
+        if kernel.method == "dot" or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
+            longest = 4096  # their sums are short already, being split over lanes or blocks
+        elif kernel.arithmetic == "exact" and kernel.method == "gemv" and problem.packed:
+            longest = _EXACT_DEPTH
+        one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
+        if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
+            # Fetching B dominates, and shallower blocks are wider, so they are read in longer runs.
+            longest //= 2 if self.near_l3 or problem.m > _FEW_ROWS // 2 else 8
+        k = max(problem.k, 1)
+        return round_up(ceil_div(k, ceil_div(k, longest)), _DEPTH_UNIT)
+
+    def _widest_chunk(self) -> int:
+        """A quarter of L2, since the next block is fetched into it while A and the result pass through."""
+        method = self.kernel.method
+        if method in ("gemv", "dot") and not self.route.pack_b and self.blocks > 1:
+            return self.tile_columns  # finish each column before the next, so that B is read in long runs
+        column_bits = self.depth * self.route.multiplied.layout.element.bits
+        widest = _WIDEST_CHUNK if self.problem.m <= 8 or method == "gemv_direct" else _WIDEST_CHUNK // 4
+        if method == "gemv_direct" and self.problem.m == 1:
+            fitting = 4 * _WIDEST_CHUNK  # B is not read again, so only the sums need to stay in cache
+        else:
+            fitting = min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest)
+        tiles = ceil_div(self.problem.n, self.tile_columns)
+        chunks = ceil_div(tiles, max(1, fitting // self.tile_columns))
+        return ceil_div(tiles, chunks) * self.tile_columns  # even, so that the last is no sliver
+
+    def _widest_span(self) -> int:
+        """A third of L1, for the sums that the output stage reads."""
+        if self.route.fused or self.kernel.method == "gemv_direct":
+            return self.chunk
+        if not self.route.multiplier.in_registers:
+            return self.tile_columns  # a tile unit works on while the vector pipes finish its last tile
+        return min(
+            self.chunk,
+            self._whole_tiles(self.caches.l1 // 3 // (self.tile_rows * self.problem.sums.itemsize)),
+        )
+
+    def _whole_tiles(self, columns: int) -> int:
+        return max(1, columns // self.tile_columns) * self.tile_columns
+
+    def keeps_b(self, columns: int) -> bool:
+        """Whether the next task on the same columns would find B ready."""
+        staged = self.route.pack_b or self.route.expand_b
+        return not staged or (columns <= self.chunk and self.blocks == 1)
+
+    def rows_in_scratch(self, columns: int) -> int:
+        """The most rows that a task this wide may have."""
+        limits = [4096, _TABLES_BUDGET // (8 * self.route.segments + self.patch_bytes + 32)]
+        if self.route.stage_a:
+            limits.append(_STAGED_BUDGET // self.staged_stride)
+        if self.blocks > 1:
+            limits.append(
+                _SUMS_BUDGET // (round_up(min(self.chunk, columns), self.span) * self.problem.sums.itemsize)
+            )
+        return min(limits)

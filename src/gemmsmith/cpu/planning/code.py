@@ -1,0 +1,84 @@
+"""Which generated modules a problem needs. None of them depends on a size."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...core.problem import Placed, Problem
+from ...core.rules import Mode
+from ..compiler import jit
+from ..gemm.blocks import BlockProducts
+from ..gemm.dot import Dots
+from ..gemm.kernel import CpuKernel
+from ..gemm.output import Output, Source
+from ..gemm.pack_b import ExpandB, PackB
+from ..gemm.stage_a import StageA
+from ..gemm.strip import Strip
+from ..gemm.tile import Reading
+from .prefetching import prefetch_style
+from .route import Route, placement_of_a, placement_of_b
+
+
+class Units(NamedTuple):
+    """The generated modules that one problem needs, by the name of the function that each exports."""
+
+    multiply: jit.Unit
+    finish: jit.Unit | None
+    stage_a: jit.Unit | None
+    pack_b: jit.Unit | None
+    expand_b: jit.Unit | None
+
+
+def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
+    multiplier, isa = chosen.multiplier, chosen.multiplier.isa
+    multiply: jit.Unit = Dots(multiplier, kernel.rows, kernel.vectors, kernel.layout.element)
+    if kernel.method != "dot":
+        reading = Reading(
+            chosen.multiplied,
+            direct=kernel.reads_b_in_place,
+            indirect=chosen.segments > 1 and not chosen.stage_a,
+            prefetch=prefetch_style(kernel),
+            prefetched_bits=kernel.layout.element.bits if chosen.expand_b else 0,
+        )
+        multiply = Strip(multiplier, kernel.rows, kernel.vectors, reading)
+    ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")
+    terms = tuple((name, _source(term)) for name, term in problem.terms.items() if name not in ignored)
+    out = _source(problem.out)._replace(
+        by_batch=True, by_row=True, columns="contiguous" if problem.out.contiguous else "strided"
+    )
+    stage_a = StageA(
+        isa,
+        problem.a.dtype,
+        problem.a.swapped,
+        placement_of_a(problem),
+        target=multiplier.a,
+        depth_unit=multiplier.depth_unit(chosen.weights),
+        order=multiplier.a_order,
+        quantize=problem.quantize_input,
+        in_blocks=multiplier.a_in_blocks,
+        sum_factor=multiplier.sum_factor(chosen.weights) if isinstance(multiplier, BlockProducts) else 0,
+        trailer=multiplier if multiplier.trailers else None,
+        row_sums=chosen.row_sums,
+        subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
+        interleaving=multiplier.a_interleaving,
+    )
+    b = problem.b
+    pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
+    return Units(
+        multiply,
+        None if chosen.fused else Output(isa, problem.epilogue, problem.sums, out, terms, chosen.shifts),
+        stage_a if chosen.stage_a else None,
+        pack_b if chosen.pack_b else None,
+        ExpandB(multiplier, chosen.weights) if chosen.expand_b else None,
+    )
+
+
+def _source(term: Placed) -> Source:
+    step = term.access.step
+    return Source(
+        term.dtype,
+        term.swapped,
+        term.access.batch.varies,
+        term.access.rows.varies,
+        "same" if step == 0 else "contiguous" if term.contiguous else "strided",
+    )
