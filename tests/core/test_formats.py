@@ -90,3 +90,33 @@ def test_bad_matmulnbits(change, message):
     good = {"b": np.zeros((2, 2, 16), np.uint8), "scales": np.ones(4), "k": 64, "block": 32}
     with pytest.raises(ValueError, match=message):
         gs.Quantized.from_matmulnbits(**good | change)
+
+
+@pytest.mark.parametrize(
+    ("stored", "shape", "cause"),
+    [
+        ((32, 36), (64, 32), r"reverse it to \(32, 64\)"),
+        ((64, 18), (32, 64), r"reverse it to \(64, 32\)"),
+        ((32, 2, 18), (64, 32), "reverse"),
+        ((4, 72), (8, 64), "needs 8 rows"),
+    ],
+)
+def test_a_shape_that_the_bytes_contradict(stored, shape, cause):
+    with pytest.raises(ValueError, match=cause):
+        gs.Quantized.from_q4_0(np.zeros(stored, "u1"), shape)
+
+
+@pytest.mark.parametrize("stored", [(288,), (1, 288), (8, 36), (8, 2, 18), (16, 18), (2, 4, 36)])
+def test_bytes_may_be_grouped_by_row_or_by_block(stored):
+    assert gs.Quantized.from_q4_0(np.zeros(stored, "u1"), (8, 64)).shape == (64, 8)
+
+
+@pytest.mark.parametrize(
+    ("scales", "zero_points", "k", "name"),
+    [((32,), None, 64, "b"), ((4, 8), None, 128, "scales"), ((8, 4), (4, 8), 128, "zero_points")],
+)
+def test_matmulnbits_axes_that_contradict_k(scales, zero_points, k, name):
+    with pytest.raises(ValueError, match=f"{name} has shape"):
+        gs.Quantized.from_matmulnbits(
+            np.zeros((8, 4, 16), "u1"), np.ones(scales), zero_points and np.ones(zero_points), k=k, block=32
+        )

@@ -82,6 +82,7 @@ class Epilogue(NamedTuple):
     activation: str | None = None  # "clamp" stands for relu and relu6 too
     rounding: str | None = None  # set when requantising
     exact: bool = False  # requantises the integer sums, not a float result
+    extreme: bool = False  # b's scale or alpha is so far from 1 that a partial product could leave the range
 
 
 def sign_shift(actual: DType, wanted: DType) -> int:
@@ -145,12 +146,7 @@ def real_working_type(epilogue: Epilogue) -> DType:
 
 def _real_result(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -> Value:
     dtype = real_working_type(epilogue)
-    y = math.cast(x, dtype)
-    if epilogue.b_scale:
-        y = y * math.cast(inputs.term("b_scale"), dtype)
-    if epilogue.a_scale:
-        y = y * math.cast(inputs.term("a_scale"), dtype)
-    y = y * inputs.scalar("alpha", dtype)
+    y = _scaled(math, epilogue, math.cast(x, dtype), inputs)
     if epilogue.bias == "real":
         y = math.fma(math.cast(inputs.term("bias"), dtype), inputs.scalar("beta", dtype), y)
     if epilogue.accumulate:
@@ -160,6 +156,34 @@ def _real_result(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -> Va
             math, y, inputs.scalar("first", dtype), inputs.scalar("second", dtype)
         )
     return y
+
+
+def _scaled(math: Math, epilogue: Epilogue, y: Value, inputs: Inputs) -> Value:
+    """y · alpha · the scales, which overflows or underflows only if the whole product does."""
+    dtype = real_working_type(epilogue)
+    alpha = inputs.scalar("alpha", dtype)
+    a_scale, b_scale = (
+        [math.cast(inputs.term(name), dtype)] if present else []
+        for name, present in (("a_scale", epilogue.a_scale), ("b_scale", epilogue.b_scale))
+    )
+    if epilogue.extreme:
+        scales = a_scale + b_scale
+        return _product_in_range(math, [y, scales[0] * 0.0 + alpha, *scales])  # alpha in every lane
+    # a's scale may be anything, so it comes last.
+    y = y * (b_scale[0] * alpha if b_scale else alpha)
+    return y * a_scale[0] if a_scale else y
+
+
+def _product_in_range(math: Math, factors: list[Value]) -> Value:
+    """The least factor times the greatest lies between them, or between them and the whole product."""
+    while len(factors) > 2:
+        last = len(factors) - 1
+        for i, j in [*((0, j) for j in range(1, last + 1)), *((i, last) for i in range(1, last))]:
+            x, y = factors[i], factors[j]
+            swap = math.abs(y) < math.abs(x)
+            factors[i], factors[j] = math.select(swap, y, x), math.select(swap, x, y)
+        factors = [factors[0] * factors[last], *factors[1:last]]
+    return factors[0] * factors[1]
 
 
 def _round_to_grid(math: Math, epilogue: Epilogue, y: Value, inputs: Inputs) -> Value:

@@ -1,5 +1,6 @@
 """Other libraries' 4-bit weights, decoded to K×N data with a scale and a zero point per block."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,14 @@ def decode_q4_0(blocks: ArrayLike | bytes, shape: Sequence[int]) -> Decoded:
     columns, depth = sizes
     count = depth // _Q4_0_BLOCK
     raw = _bytes("blocks", blocks, columns * count * _Q4_0_LAYOUT.itemsize, f"shape {sizes}")
+    rows = np.squeeze(blocks).shape[:-1] if raw.size and not isinstance(blocks, bytes) else ()
+    if rows and rows[0] == depth != columns:
+        raise ValueError(
+            f"shape is {sizes}, but blocks has {depth} rows; reverse it to {sizes[::-1]}, since GGUF lists K "
+            "first. If the shape is right, pass blocks.ravel()"
+        )
+    if not isinstance(blocks, bytes):
+        _check_axes("blocks", np.shape(blocks), columns, count, f"shape {sizes}")
     records = raw.view(_Q4_0_LAYOUT).reshape(columns, count)
     nibbles = np.concatenate([records["pairs"] & 15, records["pairs"] >> 4], axis=-1)
     return _signed(nibbles.reshape(sizes).T), records["scale"].astype(np.float32).T, np.zeros((), np.int32)
@@ -52,9 +61,12 @@ def decode_matmulnbits(
     if scale.size % count:
         raise ValueError(f"scales has {scale.size} values, but k={k} and block={block} need {count} a column")
     columns = scale.size // count
-    scale = scale.reshape(columns, count).T
     source = f"{columns} columns of {count} blocks of {block}"
     raw = _bytes("b", b, columns * count * block // 2, source)
+    for name, given in {"b": b, "scales": scale, "zero_points": zero_points}.items():
+        if given is not None and not isinstance(given, bytes):
+            _check_axes(name, np.shape(given), columns, count, f"k={k} and block={block} ({source})")
+    scale = scale.reshape(columns, count).T
     nibbles = _split_bytes(raw).reshape(columns, count * block)[:, :k].T
     if zero_points is None:
         return _signed(nibbles), scale, np.zeros((), np.int32)
@@ -82,6 +94,14 @@ def _bytes(name: str, given: ArrayLike | bytes, expected: int, source: str) -> N
     if raw.size != expected:
         raise ValueError(f"{name} has {raw.size} bytes, where {expected} are needed for {source}")
     return raw.ravel()
+
+
+def _check_axes(name: str, shape: Sequence[int], columns: int, count: int, source: str) -> None:
+    """The right number of values can still be in the wrong order, which an array's own axes give away."""
+    *rows, _ = [size for size in shape if size != 1] or [1]
+    ends = {math.prod(rows[:axes]) for axes in range(1, len(rows) + 1)}
+    if rows and 0 not in shape and columns != 1 and columns not in ends and rows != [columns * count]:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but needs {columns} rows for {source}")
 
 
 def _split_bytes(raw: NDArray[np.uint8]) -> NDArray[Any]:

@@ -115,7 +115,7 @@ def describe(
     )
     first, second = (*map(float, parameters), 0.0, 0.0)[:2]
     out_zero = options.requantize.zero_point if options.requantize else 0
-    return Problem(
+    problem = Problem(
         mode=mode,
         sums=sums,
         batches=frame.batches,
@@ -137,6 +137,8 @@ def describe(
         window=window,
         image=image,
     )
+    # As in BLAS, a zero factor leaves the operands unread, so that even NaN in them has no effect.
+    return replace(problem, k=0, window=None, image=None) if options.alpha == 0 else problem
 
 
 def mirror(problem: Problem) -> Problem:

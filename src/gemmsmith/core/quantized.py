@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .arrays import Array, Spec, as_array, compact, export, host_array
 from .dtypes import BYTES, INT16, NIBBLES, DType
 
 BLOCK_UNIT = 32  # every block is a multiple of this many values along K
+_ORDINARY_EXPONENT = 50
 
 
 class Scaling(NamedTuple):
@@ -28,7 +30,10 @@ class Scaling(NamedTuple):
     def of(scale: NDArray[np.float32], zero_point: NDArray[np.int32], block: int | None = None) -> Scaling:
         scale.flags.writeable = zero_point.flags.writeable = False
         shifted = bool(np.count_nonzero(zero_point))
-        form = (shifted, scale.shape, zero_point.shape, block)
+        exponent = (
+            abs(math.frexp(scale.item())[1]) if scale.size == 1 else abs(np.frexp(scale)[1]).max(initial=0)
+        )
+        form = (shifted, scale.shape, zero_point.shape, block, bool(exponent > _ORDINARY_EXPONENT))
         single = scale.size == zero_point.size == 1
         return Scaling(
             scale, zero_point, block, form, (form, scale.item(), zero_point.item()) if single else object()
@@ -38,6 +43,11 @@ class Scaling(NamedTuple):
     def shifted(self) -> bool:
         """Whether any zero point is not zero."""
         return bool(self.form[0])
+
+    @property
+    def extreme(self) -> bool:
+        """Whether a scale is so far from 1 that the order of multiplying by it matters."""
+        return bool(self.form[4])
 
 
 class Operand(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from typing import Literal, NamedTuple
 
 from .activation import clamp_bounds
@@ -11,6 +12,8 @@ from .dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLE
 from .epilogue import Epilogue
 from .options import Options
 from .quantized import Scaling
+
+_ORDINARY_EXPONENT = 26  # of alpha; times an ordinary scale and any 8-bit sum, it stays within float32
 
 
 class Mode(enum.Enum):
@@ -117,16 +120,20 @@ def resolve_types(
         total = INT64 if may_overflow and not wraps_anyway else INT32
     exact = requantize is not None and _takes_exact_path(mode, a, bias, activation, options)
     real = not exact and not plain_integer
+    a_scale = real and (a.scaling is not None or (mode is Mode.EXACT and options.quantize_input == "row"))
+    b_scale = real and b.scaling is not None and b.scaling.block is None
+    extreme = bool(b.scaling and b.scaling.extreme) or abs(math.frexp(options.alpha)[1]) > _ORDINARY_EXPONENT
     epilogue = Epilogue(
         total=total,
         result=result,
         accumulate=accumulate,
         bias=bias,
-        a_scale=real and (a.scaling is not None or (mode is Mode.EXACT and options.quantize_input == "row")),
-        b_scale=real and b.scaling is not None and b.scaling.block is None,
+        a_scale=a_scale,
+        b_scale=b_scale,
         activation=None if exact else activation,
         rounding=requantize.rounding if requantize else None,
         exact=exact,
+        extreme=extreme and (a_scale or b_scale),
     )
     return mode, sums, epilogue
 

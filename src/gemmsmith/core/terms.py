@@ -18,7 +18,7 @@ from .requantize import Requantize, fixed_point_of, within_shift_range
 TERM_NAMES = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "low", "high")
 _SMALL_BIAS = 1 << 16  # elements; a larger bias is read as it is, to keep scratch bounded
 _ONE = np.ones((), np.float32)
-_LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
 
 
 class Terms(NamedTuple):
@@ -103,10 +103,13 @@ def _add_requantisation(
     elif not exact:
         values["multiplier"] = scale
     elif stage.rounding == "nearest_even":
+        product = a_scale.reshape(()) * b_scale
+        multiplier = product / scale
+        if not (normal := (abs(product) >= _SMALLEST) & (abs(product) <= _LARGEST)).all():
+            wide = a_scale.reshape(()) * b_scale.astype(np.float64) / scale
+            multiplier = np.where(normal, multiplier, wide.astype(np.float32))
         # An infinite μ would turn a zero sum into NaN.
-        values["multiplier"] = np.minimum(
-            np.maximum(a_scale.reshape(()) * b_scale / scale, -_LARGEST), _LARGEST
-        )
+        values["multiplier"] = np.minimum(np.maximum(multiplier, -_LARGEST), _LARGEST)
     else:
         real = a_scale.reshape(()) * b_scale.astype(np.float64) / scale
         values["multiplier"], values["shift"] = within_shift_range(*fixed_point_of(real))

@@ -52,6 +52,8 @@ def matmul(
     precision = np.finfo(np.float64 if natural == np.float64 else np.float32)
     left, right = _as_used(left, right, fast_math, quantize_input)
     product, size, error = _float_sums(left, right, precision)
+    if alpha == 0:
+        product = size = error = np.zeros_like(product)
     terms = [] if bias is None else [beta * bias.astype(np.float64)]
     if previous is not None:
         terms.append(np.asarray(previous).astype(np.float64).reshape(product.shape))
@@ -120,7 +122,7 @@ def _as_used(a: Operand, b: Operand, fast_math: bool, quantize_input: str | None
     return a, b
 
 
-def _float_sums(a: Operand, b: Operand, precision: np.finfo[Any]) -> tuple[Array, Array, Array]:
+def _float_sums(a: Operand, b: Operand, precision: "np.finfo[Any]") -> tuple[Array, Array, Array]:
     """A·B, the size of what was added to make it, and its worst error in any order of summing."""
     real_a, real_b = a.real, b.real
     product = np.asarray(real_a @ real_b)

@@ -34,7 +34,9 @@ def requantize_sums(sums: Array, product_scale: Array, stage: Any, activation: A
     """The exact path, from integer sums whose unit is `product_scale`."""
     scale = _result_scale(product_scale, stage)
     if stage.rounding == "nearest_even":
-        multiplier = product_scale.astype(np.float32) / scale
+        rounded = product_scale.astype(np.float32)
+        normal = np.isfinite(rounded) & (np.abs(rounded) >= np.finfo(np.float32).smallest_normal)
+        multiplier = np.where(normal, rounded / scale, (product_scale / scale).astype(np.float32))
         if stage.multiplier is not None:
             multiplier = _given_multiplier(stage).astype(np.float32)
         steps = np.rint(sums.astype(np.float32) * multiplier).astype(np.float64)
