@@ -74,4 +74,5 @@ def test_the_public_names():
     operators = {"matmul", "Gemm", "Conv2d", "pack", "Packed", "Activation", "save", "load"}
     quantisation = {"Quantized", "quantize", "Requantize"}
     control = {"kernels", "explain", "devices", "set_num_threads", "get_num_threads", "UnsupportedError"}
+    control |= {"num_threads"}
     assert set(gs.__all__) == operators | quantisation | control

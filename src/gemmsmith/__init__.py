@@ -8,7 +8,8 @@ from .core.errors import UnsupportedError
 from .core.quantize import quantize
 from .core.quantized import Quantized
 from .core.requantize import Requantize
-from .cpu.host.threads import get_num_threads, set_num_threads
+from .cpu.host import threadpoolctl_plugin as _threadpoolctl_plugin
+from .cpu.host.threads import get_num_threads, num_threads, set_num_threads
 from .operators.devices import devices, kernels
 from .operators.layers import Conv2d, Gemm
 from .operators.matmul import explain, matmul
@@ -31,8 +32,11 @@ __all__ = [
     "kernels",
     "load",
     "matmul",
+    "num_threads",
     "pack",
     "quantize",
     "save",
     "set_num_threads",
 ]
+
+_threadpoolctl_plugin.register(__version__)

@@ -1,3 +1,5 @@
+import io
+import os
 import subprocess
 import sys
 
@@ -22,3 +24,24 @@ def test_every_command_is_listed_and_takes_json(command, name):
 )
 def test_bad_usage_gets_one_line(command, words, cause):
     command(*words).assert_refused(cause)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "ascii"])
+@pytest.mark.parametrize("words", ["explain 8x8x8", "explain --help", "run --help", "info"])
+def test_a_terminal_that_lacks_our_signs(words, encoding, command, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert command(*words.split()).status == 0
+    printed = terminal.buffer.getvalue()
+    assert printed and b"\\u" not in printed and b"\\x" not in printed
+
+
+@pytest.mark.parametrize("words", ["explain 8x8x8", "info", "run --help"])
+def test_a_reader_that_stops_early(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        ended = subprocess.run(
+            [sys.executable, "-m", "gemmsmith", *words.split()], stdout=pipe, stderr=subprocess.PIPE
+        )
+    assert (ended.returncode, ended.stderr) == (0, b"")

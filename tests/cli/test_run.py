@@ -1,3 +1,5 @@
+import errno
+import os
 import pickle
 from pathlib import Path
 
@@ -101,3 +103,44 @@ def test_an_interruption_leaves_the_output_alone(command, operands, monkeypatch)
     assert command("run", "a.npy", "b.npy", "-o", "d.npy").status == 130
     assert Path("d.npy").read_text() == "earlier"
     assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "model.safetensors:d", "d.NPZ", "d.csv", "weights.bin"]
+)
+def test_another_formats_name_or_file_is_refused(command, operands, name):
+    Path("weights.bin").write_bytes(b"weights")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    command("run", "a.npy", "b.npy", "-o", name).assert_refused(name, ".npy")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["d", "d.out"])
+def test_a_name_that_claims_no_format_is_written_and_replaced(command, operands, name):
+    for _ in range(2):
+        assert command("run", "a.npy", "b.npy", "-o", name).status == 0
+    assert np.load(name).shape == (5, 3)
+
+
+@pytest.mark.parametrize("alpha", ["-1e-3", "-.1E-2", "-1.e-3", "−0.001"])
+def test_negative_numbers_as_people_type_them(command, operands, alpha):
+    a, w, _ = operands
+    assert command("run", "a.npy", "b.npy", "--alpha", alpha, "--beta", "-1e3", "-o", "d.npy").status == 0
+    np.testing.assert_allclose(np.load("d.npy"), -1e-3 * a @ w.T, atol=1e-8)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("name", ["stream.npy", "stream.safetensors"])
+def test_an_operand_from_a_pipe(command, operands, name):
+    os.mkfifo(name)
+    command("run", "a.npy", name, "-o", "d.npy").assert_refused(name, "is a pipe")
+    with pytest.raises(ValueError, match="is a pipe"):
+        gs.load(name)
+
+
+def test_a_full_disk_names_the_output(command, operands, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    command("run", "a.npy", "b.npy", "-o", "d.npy").assert_refused("d.npy: No space")

@@ -115,6 +115,17 @@ def test_a_folder_that_cannot_be_made_or_written(folder):
     assert entry_for("unit").read() == CODE
 
 
+@pytest.mark.parametrize("setting", [None, "~nobody-of-this-name/cache"])
+def test_a_user_with_no_home_runs_without_a_cache(setting):
+    homeless = """
+import pwd
+from gemmsmith.core.tuning import TuningFile
+pwd.getpwuid = {}.__getitem__
+assert TuningFile("card", "driver", 1, str).entries() == {}
+"""
+    run_python(homeless + PRODUCT, HOME=None, XDG_CACHE_HOME=None, GEMMSMITH_CACHE_DIR=setting)
+
+
 def test_another_versions_entries_are_not_used(folder):
     entry_for("unit").write(CODE)
     assert entry_for("unit", version=b"2").read() is None
@@ -132,7 +143,7 @@ def test_each_release_runs_its_own_code(zipped, folder, tmp_path):
     program = """
         import ctypes, dataclasses
         from gemmsmith.anywhere import ANSWER
-        from gemmsmith.cpu import ir, jit
+        from gemmsmith.cpu.compiler import ir, jit
         from gemmsmith.cpu.isa.generic import GENERIC
 
         @dataclasses.dataclass(frozen=True)

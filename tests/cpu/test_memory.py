@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+import gemmsmith as gs
+from gemmsmith.cpu.host import memory
 from tests.support import linux_only, run_python
 
 pytestmark = linux_only
@@ -104,3 +106,13 @@ def test_ten_times_the_job_takes_about_ten_times_the_work(axis):
         print(cost(*shape * np.where(np.arange(3) == {axis}, 10, 1)) / cost(*shape))
     """)
     assert ratio < 20
+
+
+def test_an_unknown_layout_of_ndarray_is_refused(monkeypatch):
+    class Larger:
+        __slots__ = ("extra",)
+
+    assert memory.data_offset() == object.__basicsize__
+    monkeypatch.setattr(memory, "object", Larger, raising=False)
+    with pytest.raises(gs.UnsupportedError, match="lays out its arrays"):
+        memory.data_offset()

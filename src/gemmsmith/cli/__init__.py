@@ -10,12 +10,14 @@ which become one line on standard error and exit status 2. `terminal` has JSON o
 """
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import gemmsmith as gs
+from gemmsmith.cli.streams import forgiving_streams
 
 _COMMANDS = ("info", "run", "explain", "bench", "tune", "verify")
 _BAD_INPUT = 2
@@ -23,6 +25,11 @@ _INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Before Python 3.14, argparse takes -1e-3 for an option.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
     def error(self, message: str) -> NoReturn:
         self.exit(_BAD_INPUT, f"{self.prog}: {message}\n")
 
@@ -49,12 +56,18 @@ def _message(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    words = sys.argv[1:] if argv is None else list(argv)
+    with forgiving_streams():
+        return _execute(sys.argv[1:] if argv is None else list(argv))
+
+
+def _execute(words: list[str]) -> int:
     # One command should not pay for the imports of the others.
     commands = words[:1] if words and words[0] in _COMMANDS else _COMMANDS
     arguments = _parser(commands).parse_args(words)
     try:
-        return int(arguments.execute(arguments))
+        status = int(arguments.execute(arguments))
+        sys.stdout.flush()
+        return status
     except (ValueError, TypeError, OSError, MemoryError, gs.UnsupportedError) as error:
         print(f"gemmsmith {arguments.command}: {_message(error)}", file=sys.stderr)
         return _BAD_INPUT

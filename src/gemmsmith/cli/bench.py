@@ -77,7 +77,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--kernel", help="run this kernel instead of the selected one")
     parser.add_argument("--device", default=defaults.device, help="cpu (the default), opencl[:N] or cuda[:N]")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart: .png, .svg or .pdf")
+    parser.add_argument(
+        "--chart", type=terminal.path, metavar="FILE", help="also draw a chart: .png, .svg or .pdf"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -107,7 +109,7 @@ def _request(arguments: argparse.Namespace) -> bench.Request:
     for word in arguments.shapes:
         if word.lower() in SUITES:
             suites.append(word.lower())
-        elif word.lower().endswith(".safetensors") or Path(word).is_file():
+        elif word.lower().endswith(".safetensors") or (Path(word).exists() and not Path(word).is_dir()):
             shapes += model_shapes(Path(word), tuple(arguments.rows))
         elif Path(word).is_dir():
             shapes += model_shapes(Path(word, "model.safetensors"), tuple(arguments.rows))

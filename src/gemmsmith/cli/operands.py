@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gemmsmith as gs
+from gemmsmith.cli import terminal
 from gemmsmith.core.dtypes import BFLOAT16
-from gemmsmith.operators.tensor_file import TensorFile
+from gemmsmith.operators.tensor_file import TensorFile, check_mappable
 
 _TENSOR = re.compile(r"(.*\.safetensors)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 _NAMES_SHOWN = 4
@@ -20,9 +21,14 @@ _NAMES_SHOWN = 4
 def read_operand(text: str) -> NDArray[Any]:
     """Map `file.npy` or `file.safetensors:tensor` into memory."""
     if (match := _TENSOR.fullmatch(text)) and not text.lower().endswith(".npy"):
-        return _read_tensor(Path(match[1]).expanduser(), match[2])
+        return _read_tensor(terminal.path(match[1]), match[2])
+    if text == "-":
+        raise ValueError(
+            "- would be standard input, which cannot be mapped into memory; save it to a file first"
+        )
+    check_mappable(path := terminal.path(text))
     try:
-        array = np.lib.format.open_memmap(Path(text).expanduser(), mode="r")
+        array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:
         raise ValueError(f"{text} {_npy_fault(str(error))}") from None
     # This is all that `np.save` records of bfloat16.
@@ -57,7 +63,7 @@ def read_activation(text: str | None) -> gs.Activation | None:
         return None
     name, *parameters = re.sub(r"[(),:=]", " ", text).split() or [""]
     try:
-        numbers = [float(parameter) for parameter in parameters]
+        numbers = [terminal.number(parameter) for parameter in parameters]
     except ValueError:
         raise ValueError(
             f"activation is {text!r}; write a name, or one with numbers like clamp:0,6"

@@ -1,11 +1,13 @@
 """Multiply two matrices from files: D = activation(alpha·A·B + beta·bias)."""
 
 import argparse
+import re
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 from numpy.typing import NDArray
 
 import gemmsmith as gs
@@ -15,17 +17,24 @@ from gemmsmith.core.atomic_file import replacing
 
 # Types that a .npy file can name.
 _RESULT_TYPES = ("float16", "float32", "float64", "int32", "int64")
+_OTHER_FORMATS = re.compile(
+    r"\.(safetensors(:.*)?|npz|[ct]sv|txt|json|pth?|ckpt|onnx|gguf|mat|mtx|h5|hdf5?|nc|zarr|pkl|pickle|parquet"
+    r"|xlsx?|png|gz|bz2|xz|zst|zip)$",
+    re.IGNORECASE,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="M×K, or a batch of them: file.npy or file.safetensors:tensor")
     parser.add_argument("b", metavar="B", help="K×N, or a batch of them, in the same forms")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="D.npy", help="where to write D")
+    parser.add_argument(
+        "-o", "--output", type=terminal.path, required=True, metavar="D.npy", help="where to write D"
+    )
     parser.add_argument("--transpose-a", action="store_true", help="A is stored as K×M")
     parser.add_argument("--transpose-b", action="store_true", help="B is stored as N×K, as PyTorch stores it")
     parser.add_argument("--bias", metavar="FILE", help="anything that broadcasts to D, in the same forms")
-    parser.add_argument("--alpha", type=float, default=1.0, help="scales the product")
-    parser.add_argument("--beta", type=float, default=1.0, help="scales the bias")
+    parser.add_argument("--alpha", type=terminal.number, default=1.0, help="scales the product")
+    parser.add_argument("--beta", type=terminal.number, default=1.0, help="scales the bias")
     parser.add_argument("--activation", help="such as relu, gelu, leaky_relu:0.2 or clamp:0,6")
     parser.add_argument("--out-dtype", choices=_RESULT_TYPES, help="the type of D")
     parser.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
@@ -34,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    _check_output(arguments.output)
     a = _oriented(read_operand(arguments.a), arguments.transpose_a)
     b = _oriented(read_operand(arguments.b), arguments.transpose_b)
     if min(a.ndim, b.ndim) >= 2 and b.shape[-2] != a.shape[-1] == b.shape[-1]:
@@ -62,6 +72,19 @@ def execute(arguments: argparse.Namespace) -> int:
         product = f"{_describe(a)} · {_describe(b)} → {_describe(result)}"
         print(f"{arguments.output}: {product}, by {kernel} in {seconds * 1e3:,.1f} ms")
     return 0
+
+
+def _check_output(path: Path) -> None:
+    """Refuse to put a .npy file under another format's name, or in the place of another format's file."""
+    target = path.resolve()
+    foreign = bool(_OTHER_FORMATS.search(path.name) or _OTHER_FORMATS.search(target.name))
+    if not foreign and target.suffix.lower() != ".npy" and target.is_file():
+        with target.open("rb") as file:
+            foreign = file.read(len(MAGIC_PREFIX)) not in (b"", MAGIC_PREFIX)
+    if foreign:
+        raise ValueError(
+            f"-o {path} names another kind of file, but D is written as .npy; end the name in .npy"
+        )
 
 
 def _oriented(array: NDArray[Any], transpose: bool) -> NDArray[Any]:

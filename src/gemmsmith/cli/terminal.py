@@ -3,9 +3,11 @@
 import argparse
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -66,8 +68,17 @@ def counts(text: str) -> list[int]:
     return [count(word) for word in words(text)]
 
 
+def number(text: str) -> float:
+    return float(text.replace("−", "-"))
+
+
+def path(text: str) -> Path:
+    """A shell leaves the `~` of `--output=~/d.npy` as it is."""
+    return Path(os.path.expanduser(text))
+
+
 def seconds(text: str) -> float:
-    value = float(text)
+    value = number(text)
     if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
     return value

@@ -22,9 +22,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
-        draft.chmod(mode)
-        with draft.open("rb") as written:
+        with draft.open("r+b") as written:  # Windows flushes only what is open for writing
             os.fsync(written.fileno())
+        draft.chmod(mode)
         draft.replace(target)
+    except OSError as error:
+        if error.filename not in (None, str(draft)):
+            raise
+        raise OSError(
+            error.errno, error.strerror or f"could not be written ({error})", os.fspath(path)
+        ) from None
     finally:
         draft.unlink(missing_ok=True)

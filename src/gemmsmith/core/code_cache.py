@@ -26,7 +26,7 @@ class Entry:
     def __init__(self, family: str, generator: bytes, description: str) -> None:
         self._key = hashlib.sha256(generator + description.encode()).digest()
         folder = cache_folder(family)
-        self._path = folder / f"{self._key.hex()[:40]}.o" if make_private(folder) else None
+        self._path = folder / f"{self._key.hex()[:40]}.o" if folder and make_private(folder) else None
 
     def read(self) -> bytes | None:
         try:

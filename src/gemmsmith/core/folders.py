@@ -6,12 +6,15 @@ import os
 from pathlib import Path
 
 
-def cache_folder(name: str) -> Path:
-    """The path of one part of the cache. It may not exist yet; see `make_private`."""
+def cache_folder(name: str) -> Path | None:
+    """One part of the cache, which may not exist yet; see `make_private`. None for a user with no home."""
     import platformdirs
 
-    root = os.environ.get("GEMMSMITH_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("gemmsmith")
-    return Path(root).expanduser() / name
+    try:
+        root = os.environ.get("GEMMSMITH_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("gemmsmith")
+        return Path(root).expanduser() / name
+    except RuntimeError:
+        return None
 
 
 def make_private(folder: Path) -> bool:

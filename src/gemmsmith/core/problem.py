@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from .activation import clamp_bounds
 from .arrays import Spec, dense_strides
 from .dtypes import INT16, DType
 from .epilogue import Epilogue, Scalars
+from .fork import cached_property
 from .geometry import Access, Frame, Walk, Window
 from .options import Options
 from .quantized import broadcasts_to

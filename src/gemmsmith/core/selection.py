@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from .errors import UnsupportedError
+from .fork import cached_property
 from .kernel import Capability, Kernel, needs, objections
 from .problem import Problem
 

@@ -77,7 +77,11 @@ class TuningFile(Generic[_Entry]):
         device, driver = (str(self._header[field]) for field in ("device", "driver"))
         digest = hashlib.sha256(f"{device}\n{driver}".encode()).hexdigest()[:12]
         readable = "-".join(re.findall("[a-z0-9]+", device.lower()))[:64]
-        return cache_folder("tuning") / f"{readable}-{digest}.json"
+        if (folder := cache_folder("tuning")) is None:
+            raise FileNotFoundError(
+                "there is no home folder to keep tuning results in; set GEMMSMITH_CACHE_DIR"
+            )
+        return folder / f"{readable}-{digest}.json"
 
     def entries(self) -> Mapping[str, _Entry]:
         """The results, read once. A damaged file gives a warning and counts as empty."""

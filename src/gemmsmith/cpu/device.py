@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import fork
 from ..core.arrays import Array, Spec, host_array, native_copy
 from ..core.backend import Purpose
 from ..core.kernel import Kernel
@@ -33,13 +34,11 @@ class CpuBackend(CpuTable):
         return threads.get_num_threads()
 
     def revision(self) -> Hashable:
-        return threads.requested
+        return threads.this_thread.requested
 
     def pack(self, b: Operand, purpose: Purpose) -> Panels:
         home = self.home_of(b.spec.dtype, *matrices(b.spec.shape)[1:], purpose)
-        return pack_panels(
-            b, home.layout, home.multiplier.isa, Team(runtime(self.driver_isa), self.threads())
-        )
+        return pack_panels(b, home.layout, home.multiplier.isa, CpuBackend._team(self, self.threads()))
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
@@ -54,6 +53,7 @@ class CpuBackend(CpuTable):
         return CpuPlan(problem, schedule.blocking.route, joined(slabs, multiply, add))
 
     def _team(self, count: int) -> Team:
+        runtime(self.driver_isa).expect_threads(count)
         return Team(runtime(self.driver_isa), count)
 
     def empty(self, spec: Spec, like: Array | None) -> Array:
@@ -103,7 +103,7 @@ def _note_fork() -> None:
     _forked = True
 
 
-os.register_at_fork(after_in_child=_note_fork)
+fork.in_child(_note_fork)
 
 
 @functools.cache

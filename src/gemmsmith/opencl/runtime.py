@@ -86,7 +86,7 @@ class Runtime:
         source = step.source(self.profile)
         if source not in self._kernels:
             folder = cache_folder("opencl")
-            cache: Any = str(folder) if make_private(folder) else False
+            cache: Any = str(folder) if folder and make_private(folder) else False
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs a note on every kernel
                 program = cl.Program(self.context, source).build(_BUILD_OPTIONS, [self.device], cache)

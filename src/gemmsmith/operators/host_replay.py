@@ -13,7 +13,7 @@ from ..core.backend import HostPlan
 from ..core.problem import Problem
 from ..core.quantized import Quantized
 from ..core.terms import Terms
-from ..cpu.host import threads
+from ..cpu.host.threads import this_thread
 from .packed import Packed
 
 _ABSENT = (None, None)
@@ -35,7 +35,7 @@ def read_host_call(
     target = _ABSENT if out is None else _unwrap(out)
     if right is None or addend is None or target is None:
         return _ABSENT
-    key = left[0], right[0], addend[0], target[0], options, threads.requested
+    key = left[0], right[0], addend[0], target[0], options, this_thread.requested
     return key, (left[1], right[1], addend[1], target[1])
 
 

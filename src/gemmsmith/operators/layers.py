@@ -19,7 +19,7 @@ from ..core.problem import check_requantize
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
-from ..cpu.host import threads
+from ..cpu.host.threads import this_thread
 from .call import Call, read_input, read_out
 from .choice import choose
 from .devices import find_backend
@@ -181,7 +181,7 @@ class Gemm(_Layer):
 
     def __call__(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         if type(a) is ndarray and out is None and accumulate is False:
-            key = (a.shape, a.strides, a.dtype, threads.requested)
+            key = (a.shape, a.strides, a.dtype, this_thread.requested)
             shortcut = self._shortcuts.get(key)
             return self._run(a, key=key, bare=True) if shortcut is None else shortcut(a)
         mark, result = self._site.repeat(a, None, None, out, accumulate, self._weights)
@@ -247,7 +247,7 @@ class Conv2d(_Layer):
         key: Hashable
         bare = type(x) is ndarray and out is None and accumulate is False
         if bare:
-            key = (x.shape, x.strides, x.dtype, threads.requested)
+            key = (x.shape, x.strides, x.dtype, this_thread.requested)
             shortcut = self._shortcuts.get(key)
             result = None if shortcut is None else shortcut(x)
         else:

@@ -13,7 +13,7 @@ from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
-from ..cpu.host import threads
+from ..cpu.host.threads import this_thread
 from .call import Call, form_of, read_input, read_out
 from .choice import choose
 from .devices import canonical_name
@@ -55,7 +55,7 @@ def matmul(
         and accumulate is fast_math is False
     )
     if bare:
-        key = (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, threads.requested)
+        key = (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, this_thread.requested)
         shortcut = _SHORTCUTS.get(key)
         if shortcut is not None:
             return shortcut(a, b)

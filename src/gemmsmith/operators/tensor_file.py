@@ -7,6 +7,7 @@ import json
 import math
 import mmap
 import os
+import stat
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -42,9 +43,18 @@ class Entry:
     """From the start of the file."""
 
 
+def check_mappable(path: str | os.PathLike[str]) -> None:
+    """Comes before opening the file, since opening a pipe can wait for ever."""
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+        kind = "a pipe" if stat.S_ISFIFO(mode) else "a device or a socket"
+        raise ValueError(f"{path} is {kind}, which cannot be mapped into memory; save it to a file first")
+
+
 class TensorFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
+        check_mappable(path)
         with open(path, "rb") as file:
             try:
                 with safe_open(self.path, framework="numpy"):

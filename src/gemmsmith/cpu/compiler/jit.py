@@ -7,10 +7,9 @@ import hashlib
 import os
 import platform
 import sys
-import threading
 from typing import Any, Protocol
 
-from ...core import code_cache
+from ...core import code_cache, fork
 from .ir import Module
 from .isa import Isa
 
@@ -18,9 +17,6 @@ from .isa import Isa
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine")
 _TARGET_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
-# LLVM is not thread-safe, and a fork must not catch it half way.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _loaded: dict[Unit, dict[str, int]] = {}
 
 
@@ -42,13 +38,13 @@ def load(unit: Unit) -> dict[str, int]:
     """The addresses of the unit's exported functions. It is compiled once, then read from the disk cache."""
     addresses = _loaded.get(unit)
     if addresses is None:
-        with _lock:
+        with fork.lock:  # LLVM is not thread-safe
             addresses = _loaded.get(unit) or _loaded.setdefault(unit, _link(unit))
     return addresses
 
 
 def assembly_of(unit: Unit) -> str:
-    with _lock:
+    with fork.lock:
         machine = _target(unit.isa)
         machine.set_asm_verbosity(True)  # so that spills are marked
         text: str = machine.emit_assembly(_optimised(_ir(unit), unit.isa))
@@ -56,7 +52,7 @@ def assembly_of(unit: Unit) -> str:
 
 
 def object_code(unit: Unit) -> bytes:
-    with _lock:
+    with fork.lock:
         code: bytes = _target(unit.isa).emit_object(_optimised(_ir(unit), unit.isa))
     return code
 

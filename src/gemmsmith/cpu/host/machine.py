@@ -6,6 +6,7 @@ import os
 import platform
 from dataclasses import dataclass, field
 
+from ...core import fork
 from . import system
 from .system import Caches
 
@@ -33,6 +34,11 @@ class Cpu:
 
 
 def detect() -> Cpu:
+    with fork.lock:  # llvmlite holds a lock of its own during each call
+        return _detect()
+
+
+def _detect() -> Cpu:
     from llvmlite import binding
 
     machine = platform.machine().lower()

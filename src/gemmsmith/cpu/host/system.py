@@ -9,12 +9,11 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+from .linux_cores import given_cores, quotas, read
+
 _CPUS = Path("/sys/devices/system/cpu")
 _IS_LINUX = sys.platform == "linux"
 
@@ -47,41 +46,31 @@ def libc() -> ctypes.CDLL:
 
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cores, *map(math.ceil, _quotas())]))
+    cores = len(given_cores()) if _IS_LINUX else os.cpu_count() or 1
+    return max(1, min([cores, *map(math.ceil, quotas())]))
+
+
+def worker_affinity() -> bytes:
+    """The mask that new workers should take; empty if the calling thread's, which they inherit, is right."""
+    if not _IS_LINUX or (cores := given_cores()) == os.sched_getaffinity(0):
+        return b""
+    return sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
 
 
 def settle_on_core(index: int) -> None:
     """Keep the calling thread on one of the usable cores, where the system allows that."""
     if hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
+        cores = sorted(given_cores())
         os.sched_setaffinity(0, {cores[index % len(cores)]})
-
-
-def _quotas() -> Iterator[float]:
-    """The CPU quota of each enclosing control group that has one, in either version."""
-    for line in _read(_OWN_CGROUPS).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (_CGROUPS / controllers / part for part in (relative, *relative.parents)):
-            limit = (
-                _read(folder / "cpu.max")
-                or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            )
-            quota, _, period = limit.partition(" ")
-            if quota.isdecimal() and period.isdecimal():
-                yield int(quota) / int(period)
 
 
 def caches() -> Caches:
     sizes = {}
     if _IS_LINUX:
         for folder in (_CPUS / "cpu0" / "cache").glob("index*"):
-            size = _read(folder / "size")
-            if size.endswith("K") and _read(folder / "type") != "Instruction":
-                sizes[f"l{_read(folder / 'level')}"] = int(size[:-1]) << 10
+            size = read(folder / "size")
+            if size.endswith("K") and read(folder / "type") != "Instruction":
+                sizes[f"l{read(folder / 'level')}"] = int(size[:-1]) << 10
     else:
         sizes = {
             "l1": sysctl("hw.l1dcachesize"),
@@ -93,7 +82,7 @@ def caches() -> Caches:
 
 def threads_per_core() -> int:
     """How many hardware threads share the first core's caches."""
-    siblings = _read(_CPUS / "cpu0" / "topology" / "thread_siblings").replace(",", "")
+    siblings = read(_CPUS / "cpu0" / "topology" / "thread_siblings").replace(",", "")
     return max(1, int(siblings or "1", 16).bit_count())
 
 
@@ -142,10 +131,3 @@ def private_pages(size: int, page: int) -> mmap.mmap:
 
 
 HUGE_PAGE_ADVICE: int = getattr(mmap, "MADV_HUGEPAGE", 0)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -5,26 +5,77 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from . import system
 
 MOST_THREADS = 1024
 
-# What `set_num_threads` was given, or 0. Cached calls carry it in their keys.
-requested = 0
+
+class _Request(threading.local):
+    """The count that was asked for, or 0. Cached calls carry it in their keys, so it must be quick to read.
+
+    The class holds the process's request, which a thread's own attribute hides inside `num_threads`.
+    """
+
+    requested = 0
+
+    def __init__(self) -> None:
+        self.blocks: dict[object, int] = {}  # coroutines on one thread may end theirs in any order
+
+    def follow_blocks(self) -> None:
+        if self.blocks:
+            self.requested = next(reversed(self.blocks.values()))
+        else:
+            del self.requested
+
+
+this_thread = _Request()
 
 
 def set_num_threads(n: int) -> None:
-    """Use up to `n` threads for each CPU product. Results do not depend on it."""
-    global requested
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n is {n!r}; give an integer from 1 to {MOST_THREADS}")
-    requested = _checked(operator.index(n), "n")
+    """Use up to `n` threads for each CPU product, in the whole process. Results do not depend on it."""
+    _Request.requested = _read_count(n)
+
+
+def num_threads(n: int) -> AbstractContextManager[None]:
+    """Within a `with` block, use up to `n` threads for the calling thread's CPU products."""
+    return _block(_read_count(n))
 
 
 def get_num_threads() -> int:
-    """The most threads that a CPU product uses."""
-    return requested or _default()
+    """The most threads that a CPU product uses, if this thread calls it."""
+    return this_thread.requested or _default()
+
+
+def change_count_in_force(count: int) -> None:
+    """Set whichever count `get_num_threads` gives here, so that passing that back restores it."""
+    count = min(max(count, 1), MOST_THREADS)
+    if this_thread.blocks:
+        this_thread.blocks[next(reversed(this_thread.blocks))] = count
+        this_thread.follow_blocks()
+    else:
+        _Request.requested = count
+
+
+@contextmanager
+def _block(count: int) -> Iterator[None]:
+    key = object()
+    this_thread.blocks[key] = count
+    try:
+        this_thread.follow_blocks()
+        yield
+    finally:
+        del this_thread.blocks[key]
+        this_thread.follow_blocks()
+
+
+def _read_count(n: int) -> int:
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n is {n!r}; give an integer from 1 to {MOST_THREADS}")
+    return _checked(operator.index(n), "n")
 
 
 def _checked(count: int, source: str) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
+from ...core.fork import cached_property
 from ...core.problem import Problem
 from ...core.sizes import ceil_div
 from ..gemm.kernel import CpuKernel

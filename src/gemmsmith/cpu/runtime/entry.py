@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from ...core import fork
 from ..compiler import jit
 from ..compiler.ir import I64, PTR, VOID, Module, Value, Variable, call, constant, give, loop, stack, when
 from ..compiler.isa import Isa
 from ..gemm.nest import define_task
 from ..gemm.records import OPERANDS, Job
-from ..host import system
-from .pool import POOL_BYTES, Pool, define_run
+from ..host import memory, system
+from .pool import AFFINITY_BYTES, POOL_BYTES, Pool, define_run
 
 _METH_O, _METH_FASTCALL = 0x08, 0x80
-_DATA_AT = object.__basicsize__  # an ndarray's data pointer follows the object header, in every NumPy
 
 
 @dataclass(frozen=True)
 class Driver:
     isa: Isa
-    data_at: int = _DATA_AT
+    data_at: int
     exports: ClassVar[tuple[str, ...]] = ("enter", "address")
 
     def build(self, module: Module) -> None:
@@ -89,7 +88,7 @@ class Runtime:
     """The compiled driver and the process's pool."""
 
     def __init__(self, isa: Isa) -> None:
-        code = jit.load(Driver(isa))
+        code = jit.load(Driver(isa, memory.data_offset()))
         self._enter = self._define(code["enter"], _METH_FASTCALL)
         self.address_of: Callable[[NDArray[Any]], int] = _new_function(
             self._define(code["address"], _METH_O), None, None
@@ -100,16 +99,22 @@ class Runtime:
             ctypes.c_void_p(self.pool + Pool.members["scratch_key"].offset), libc.free
         ):
             raise MemoryError("the process has no thread-local keys left")
-        os.register_at_fork(after_in_child=self._forget_workers)
+        fork.in_child(self._forget_workers)
 
     def bind(self, job: NDArray[Any]) -> Callable[..., None]:
         """A function that runs `job` on `OPERANDS`, trusting each to be the ndarray that was planned for."""
         function: Callable[..., None] = _new_function(self._enter, job, None)
         return function
 
+    def expect_threads(self, count: int) -> None:
+        """Call when planning for `count` threads, so that new workers do not inherit a narrowed affinity."""
+        if count > ctypes.c_int64.from_address(self.pool + Pool.members["workers"].offset).value + 1:
+            mask = system.worker_affinity()[:AFFINITY_BYTES].ljust(AFFINITY_BYTES, b"\0")
+            ctypes.memmove(self.pool + POOL_BYTES - AFFINITY_BYTES, mask, AFFINITY_BYTES)
+
     def _forget_workers(self) -> None:
         start = Pool.members["busy"].offset
-        ctypes.memset(self.pool + start, 0, POOL_BYTES - start)
+        ctypes.memset(self.pool + start, 0, POOL_BYTES - AFFINITY_BYTES - start)
 
     @staticmethod
     def _define(code: int, flags: int) -> int:

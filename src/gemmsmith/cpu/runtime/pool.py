@@ -7,6 +7,7 @@ descheduled one costs only its share. A caller that finds the pool busy works al
 
 from __future__ import annotations
 
+import sys
 import time
 
 from ..compiler.ir import (
@@ -76,7 +77,8 @@ class Slot(Record):
 
 
 SLOT_BYTES = 256
-POOL_BYTES = SLOT_BYTES * (MOST_THREADS + 1)
+AFFINITY_BYTES = 1024  # a mask of cores for new workers, after the slots
+POOL_BYTES = SLOT_BYTES * (MOST_THREADS + 1) + AFFINITY_BYTES
 
 
 class Team(Record):
@@ -209,6 +211,9 @@ def _hire(pool: Pool, wanted: Value, worker: Function) -> None:
         call("pthread_mutex_init", I32, slot.mutex, nothing)
         call("pthread_cond_init", I32, slot.condition, nothing)
         leave_if(call("pthread_create", I32, handle, nothing, worker.address, slot.address) != 0)
+        if sys.platform == "linux":  # it refuses an empty mask, which leaves the inherited one
+            mask = pool.address + (POOL_BYTES - AFFINITY_BYTES)
+            call("pthread_setaffinity_np", I32, handle.load(PTR), constant(I64, AFFINITY_BYTES), mask)
         call("pthread_detach", I32, handle.load(PTR))
         pool.workers = pool.workers + 1
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from ....core.fork import cached_property
 from .types import BOOL, I64, Type
 from .values import Value, call, constant, emit
 

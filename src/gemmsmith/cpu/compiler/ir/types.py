@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Literal
 
 from ....core.dtypes import BFLOAT16, DType
+from ....core.fork import cached_property
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 
