@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import BFLOAT16, DType, as_dtype
+from .dtypes import DType, as_dtype
 
 Kind = Literal["numpy", "torch", "cupy", "pyopencl"]
 _DLPACK_CUDA = 2
@@ -145,12 +146,15 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
         raise TypeError(f"{argument} has layout {tensor.layout}; pass {argument}.to_dense()")
     if tensor.is_nested:
         raise TypeError(f"{argument} is a nested tensor; pass its parts one by one, or pad it")
-    if tensor.is_neg():
+    if tensor.is_neg() or tensor.is_conj():
         if argument == "out":
             raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")
-        tensor = tensor.resolve_neg()
+        tensor = tensor.resolve_neg().resolve_conj()
     if tensor.is_cpu:
-        values = tensor_values(torch, tensor)
+        try:
+            values = tensor_values(torch, tensor)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(f"{argument} is a tensor whose memory gemmsmith cannot read: {error}") from None
         return Array(values, Spec(values.shape, values.strides, dtype), "torch")
     if not tensor.is_cuda:
         raise ValueError(f"{argument} is on torch's device {tensor.device}; move it to the CPU or to CUDA")
@@ -169,17 +173,57 @@ def export(array: Array, kind: Kind) -> Any:
     return tensor_of(array.handle, array.spec.dtype)
 
 
-def tensor_values(torch: Any, tensor: Any) -> NDArray[Any]:
-    """A CPU tensor's memory. NumPy carries the bits of bfloat16 as integers."""
-    values: NDArray[Any] = (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
-    return values
+class _TensorMemory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
+    """The bytes from a tensor's first element on, as a buffer that keeps the tensor alive."""
+
+    tensor: Any
+
+
+def tensor_values(torch: Any, tensor: Any, address: int | None = None) -> NDArray[Any]:
+    """A CPU tensor's memory, until it is resized. NumPy carries the bits of bfloat16 as integers.
+
+    `Tensor.numpy` would forbid resizing for good. Like it, this raises TypeError or RuntimeError for a tensor
+    that is not plain strided memory. `address` is that of the first element.
+    """
+    carrier = _read_dtype(tensor.dtype, "tensor")[0].carrier
+    if tensor.is_neg() or tensor.is_conj():
+        raise RuntimeError("the tensor is a lazily negated or conjugated view")
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.detach()  # a subclass may only stand for the tensor that has the memory
+    address = address or tensor.data_ptr()
+    if not address:
+        if tensor.numel():
+            raise TypeError(f"this {type(tensor).__name__} has no storage; pass a plain tensor")
+        return np.empty(tensor.shape, carrier)
+    memory = _TensorMemory.from_address(address)
+    memory.tensor = tensor
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, carrier, memory)
+    size = carrier.itemsize
+    return np.ndarray(tensor.shape, carrier, memory, 0, [stride * size for stride in tensor.stride()])
+
+
+def tensor_maker(shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray[Any]]:
+    """Makes results in torch's own memory, which `tensor_of` hands over as tensors that can be resized."""
+    torch = sys.modules["torch"]
+    strides, carrier = dense_strides(shape, 1), dtype.carrier
+    kind, cpu = getattr(torch, dtype.name), torch.device("cpu")
+
+    def make() -> NDArray[Any]:
+        tensor = torch.empty_strided(shape, strides, dtype=kind, device=cpu)
+        memory = _TensorMemory.from_address(tensor.data_ptr() or 1)  # an empty tensor has no address
+        memory.tensor = tensor
+        return np.ndarray(shape, carrier, memory)
+
+    return make
 
 
 def tensor_of(values: NDArray[Any], dtype: DType) -> Any:
-    torch = sys.modules["torch"]
-    if dtype is BFLOAT16:
-        return torch.from_numpy(values.view(dtype.carrier)).view(torch.bfloat16)
-    return torch.from_numpy(values)
+    """A result as a tensor that owns its memory: a copy, unless it came from `tensor_maker`."""
+    if type(values.base) is not _TensorMemory:
+        source, values = values, tensor_maker(values.shape, dtype)()
+        values[...] = source.view(dtype.carrier)
+    return values.base.tensor  # type: ignore[union-attr]
 
 
 def note_written(out: Any) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ..core.arrays import Array, export, note_written
+from ..core.arrays import Array, export, note_written, tensor_maker
 from ..core.backend import Backend, HostPlan, Plan, Storage
 from ..core.problem import Problem
 from ..core.quantized import Operand, Scaling, quantized_result
@@ -96,7 +96,9 @@ class Site:
                 return self.run(separated, form and form_of(separated), target)
         terms = self._terms_for(call, prepared, like, form is None)
         weights: Operand | Storage = b._variants[problem.layout] if isinstance(b, Packed) else b
-        if out is None:
+        if out is None and array.kind == "torch" and backend.device == "cpu":
+            result = Array(tensor_maker(problem.result.shape, problem.result.dtype)(), problem.result)
+        elif out is None:
             result = backend.empty(problem.result, like)
         elif resident or not out.on_host:
             result = out

@@ -23,5 +23,4 @@ def run_on_torch_threads(layer: gs.Gemm | gs.Conv2d, x: torch.Tensor) -> torch.T
         if layer.weights.device != "cpu":
             raise ValueError(f"x is on the CPU but the layer is on {layer.weights.device}; move x there")
         return cast(torch.Tensor, layer._run(x, backend=on_openmp_threads(threads), key=key, bare=True))
-    result = torch.from_numpy(shortcut(values))
-    return result.view(torch.bfloat16) if result.dtype is torch.uint16 else result
+    return cast(torch.Tensor, shortcut(values).base.tensor)

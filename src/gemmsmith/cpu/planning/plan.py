@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.arrays import Array, Kind
+from ...core.arrays import Array, Kind, tensor_maker
 from ...core.backend import Storage
 from ...core.geometry import Access, Walk
 from ...core.problem import Problem
@@ -91,7 +91,7 @@ class CpuPlan:
 
     def _result_maker(self, kind: Kind) -> Callable[[], NDArray[Any]]:
         shape, dtype = self._problem.result.shape, self._problem.result.dtype
-        return result_maker(shape, dtype.carrier if kind == "torch" else dtype.numpy)
+        return tensor_maker(shape, dtype) if kind == "torch" else result_maker(shape, dtype.numpy)
 
     def _constants(
         self, b: Operand | Storage | None, terms: Mapping[str, Array]
