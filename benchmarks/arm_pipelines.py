@@ -17,7 +17,7 @@ from gemmsmith.core.kernel import needs, objections
 from gemmsmith.cpu.compiler import jit
 from gemmsmith.cpu.gemm.kernel import CpuKernel
 from gemmsmith.cpu.host.machine import Cpu
-from gemmsmith.cpu.planning.code import units_for
+from gemmsmith.cpu.planning.code import generators_for
 from gemmsmith.cpu.planning.route import route
 from gemmsmith.cpu.planning.table import LEVELS, CpuTable
 from gemmsmith.verify import Trial, legal, probes
@@ -70,7 +70,7 @@ def arm_kernels(vector_bytes: int) -> dict[str, CpuKernel]:
     return {kernel.name: kernel for kernel in table.kernels() if kernel.multiplier.isa.architecture}
 
 
-def microkernels(kernel: CpuKernel) -> Iterator[jit.Unit]:
+def microkernels(kernel: CpuKernel) -> Iterator[jit.Generator]:
     """Each form of a row's microkernel: for every type, with and without zero points, and convolving."""
     cases = {case for types in kernel.types for case in probes.pairings(kernel, types, "cpu")}
     seen = set()
@@ -78,14 +78,14 @@ def microkernels(kernel: CpuKernel) -> Iterator[jit.Unit]:
         for changes in ({}, {"b_zero": typed.b_scale}, {"entry": "conv"}):
             problem = Trial(legal(typed.but(m=1, n=1, k=32, **changes))).problem()
             if not any(objections(kernel, problem, needs(problem))):
-                unit = units_for(problem, kernel, route(problem, kernel)).multiply
+                unit = generators_for(problem, kernel, route(problem, kernel)).multiply
                 if unit not in seen:
                     seen.add(unit)
                     yield unit
 
 
 @functools.cache
-def inner_loops(unit: jit.Unit) -> list[list[str]]:
+def inner_loops(unit: jit.Generator) -> list[list[str]]:
     """The instructions of each innermost loop, from all the blocks that LLVM's comments assign to it."""
     blocks = re.split(r"^(?=\.?LBB\w+:|(?://|;) %bb\.)", jit.assembly_of(unit), flags=re.MULTILINE)
     loops = []
@@ -96,7 +96,7 @@ def inner_loops(unit: jit.Unit) -> list[list[str]]:
     return loops
 
 
-def spills(unit: jit.Unit) -> list[str]:
+def spills(unit: jit.Generator) -> list[str]:
     """The uses of the stack in loops along K, which unlike those that copy an edge's lanes do multiply."""
     multiplies = re.compile(r"\w*(ml[as]l?2?|mull?2?|madd?|dot|mopa)\b")
     loops = [loop for loop in inner_loops(unit) if any(map(multiplies.match, loop))]

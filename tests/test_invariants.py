@@ -12,7 +12,7 @@ import gemmsmith as gs
 from gemmsmith.core import kernel as kernel_module
 from gemmsmith.core.geometry import Frame, Walk
 from gemmsmith.core.kernel import Capability, objections
-from gemmsmith.operators import layers
+from gemmsmith.core.scope import Scope
 from gemmsmith.operators.devices import find_backend
 from gemmsmith.verify import Case, Placed, Trial, check, legal
 from gemmsmith.verify.probes import EXAMPLES
@@ -91,17 +91,9 @@ def treat_the_last_tile_as_whole(monkeypatch):
 
 
 def keep_the_first_plan(monkeypatch):
-    class Stubborn(dict[object, object]):
-        def get(self, key, default=None):
-            return next(iter(self.values()), default)
-
-    def site():
-        made = make_site()
-        made._prepared = Stubborn()
-        return made
-
-    make_site = vars(layers)["Site"]
-    monkeypatch.setattr(layers, "Site", site)
+    """Either the key or the guards would be enough to tell the calls apart."""
+    monkeypatch.setattr(Scope, "_guard", lambda *_: None)
+    monkeypatch.setattr(type(find_backend("cpu", {})), "classifier", lambda _: lambda *arrays: 0)
 
 
 def walk_zero_points_with_the_planes_of_a(monkeypatch):

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.cpu.host import memory
+from gemmsmith.cpu.runtime import ndarrays
 from tests.support import linux_only, run_python
 
 pytestmark = linux_only
@@ -109,10 +109,7 @@ def test_ten_times_the_job_takes_about_ten_times_the_work(axis):
 
 
 def test_an_unknown_layout_of_ndarray_is_refused(monkeypatch):
-    class Larger:
-        __slots__ = ("extra",)
-
-    assert memory.data_offset() == object.__basicsize__
-    monkeypatch.setattr(memory, "object", Larger, raising=False)
+    ndarrays.check_layout()
+    monkeypatch.setattr(ndarrays, "OBJECT_HEADER", ndarrays.OBJECT_HEADER + 8)
     with pytest.raises(gs.UnsupportedError, match="lays out its arrays"):
-        memory.data_offset()
+        ndarrays.check_layout()

@@ -1,6 +1,7 @@
 """What is planned for each x86 CPU. That depends only on a CPU's description, so none need be present."""
 
 import functools
+from collections import defaultdict
 
 import pytest
 
@@ -8,8 +9,9 @@ from gemmsmith.core.selection import select
 from gemmsmith.cpu.host.machine import Cpu
 from gemmsmith.cpu.host.system import Caches
 from gemmsmith.cpu.isa import amx, avx2, avx512
-from gemmsmith.cpu.planning.encoding import job_fields
+from gemmsmith.cpu.planning import steps
 from gemmsmith.cpu.planning.table import CpuTable
+from gemmsmith.cpu.runtime.program import Program, Threads
 from gemmsmith.verify import Case, Trial, legal
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -36,7 +38,7 @@ def test_an_empty_product_gets_a_kernel_where_arithmetics_compete(name, empty):
 
 
 def test_an_a_beyond_a_near_l3_is_staged():
-    assert chosen("znver3", m=4096, n=512, k=4096).method == "interleaved"
+    assert chosen("znver3", m=4096, n=512, k=4096).method.name == "interleaved"
 
 
 @pytest.mark.parametrize("name", ["znver5", "sapphirerapids"])
@@ -45,9 +47,10 @@ def test_four_columns_get_a_tile_of_four_dot_products(name):
 
 
 @pytest.mark.parametrize(("b_layout", "fetched"), [("dense", 0), ("transposed", 64)])
-def test_a_tile_unit_prefetches_an_unpacked_b_only_along_its_runs(b_layout, fetched):
+def test_a_matrix_unit_prefetches_an_unpacked_b_only_along_its_runs(b_layout, fetched, monkeypatch):
+    monkeypatch.setattr(steps.jit, "load", lambda generator: {})
     table = table_of("sapphirerapids")
     problem = Trial(Case(a="int8", b="int8", m=64, n=2048, k=2048, b_layout=b_layout)).problem()
     (kernel,) = (kernel for kernel in table.kernels() if kernel.name == "amx_interleaved_s8_32x32")
-    schedule = table.schedule(problem, kernel)
-    assert job_fields(schedule.blocking, schedule.split(1)).get("prefetch_step", 0) == fetched
+    step = steps.product_step(Program(Threads(None, 1)), table, problem, kernel, defaultdict(int))
+    assert step.record.value("prefetch").value("step") == fetched

@@ -39,11 +39,10 @@ def triton():
 @pytest.fixture
 def emulated(triton, monkeypatch):
     gpu: Any = InterpretedGpu()
-    backend, site = CudaBackend(Memory(gpu, home="cupy")), Site()
+    backend, site = CudaBackend(Memory(gpu, home="cupy")), Site(constant=False)
     monkeypatch.setitem(sys.modules, "cupy", CUPY)
     monkeypatch.setattr(cuda, "backend", lambda index, arrays: backend)
     monkeypatch.setattr(matmul, "_SITE", site)
-    monkeypatch.setattr(matmul, "_SHORTCUTS", site.shortcuts)
     return Place(backend.device, HostMemory(), backend)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import reference
-from gemmsmith.cpu.gemm.layout import Layout
+from gemmsmith.cpu.gemm.layout import PanelLayout
 from tests.support import assert_right, assert_same_bits
 
 WEIGHTS = {
@@ -135,7 +135,7 @@ def test_packed_floats_are_compact(shape, dtype):
     weights = np.ones(shape, dtype)
     packed = gs.pack(weights)
     layout = packed._storage.layout
-    assert isinstance(layout, Layout)
+    assert isinstance(layout, PanelLayout)
     # AMX reads bfloat16 in whole tiles, so there K counts in multiples of 32.
     depth = layout.padded_depth(shape[0]) if dtype == "bfloat16" else shape[0]
     assert depth < shape[0] + 32

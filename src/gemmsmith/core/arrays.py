@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -94,6 +94,8 @@ def as_array(value: Any, argument: str) -> Array:
     """Describe whatever the caller passed as `argument`."""
     if type(value) is np.ndarray:
         return Array(value, Spec(value.shape, value.strides, *_read_dtype(value.dtype, argument)))
+    if type(value) is Array:
+        return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(torch, value, argument)
@@ -203,25 +205,19 @@ def tensor_values(torch: Any, tensor: Any, address: int | None = None) -> NDArra
     return np.ndarray(tensor.shape, carrier, memory, 0, [stride * size for stride in tensor.stride()])
 
 
-def tensor_maker(shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray[Any]]:
-    """Makes results in torch's own memory, which `tensor_of` hands over as tensors that can be resized."""
+def new_tensor_values(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+    """A result in torch's own memory, which `tensor_of` hands over as a tensor that can be resized."""
     torch = sys.modules["torch"]
-    strides, carrier = dense_strides(shape, 1), dtype.carrier
-    kind, cpu = getattr(torch, dtype.name), torch.device("cpu")
-
-    def make() -> NDArray[Any]:
-        tensor = torch.empty_strided(shape, strides, dtype=kind, device=cpu)
-        memory = _TensorMemory.from_address(tensor.data_ptr() or 1)  # an empty tensor has no address
-        memory.tensor = tensor
-        return np.ndarray(shape, carrier, memory)
-
-    return make
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+    memory = _TensorMemory.from_address(tensor.data_ptr() or 1)  # an empty tensor has no address
+    memory.tensor = tensor
+    return np.ndarray(shape, dtype.carrier, memory)
 
 
 def tensor_of(values: NDArray[Any], dtype: DType) -> Any:
-    """A result as a tensor that owns its memory: a copy, unless it came from `tensor_maker`."""
+    """A result as a tensor that owns its memory: a copy, unless it came from `new_tensor_values`."""
     if type(values.base) is not _TensorMemory:
-        source, values = values, tensor_maker(values.shape, dtype)()
+        source, values = values, new_tensor_values(values.shape, dtype)
         values[...] = source.view(dtype.carrier)
     return values.base.tensor  # type: ignore[union-attr]
 
@@ -243,7 +239,7 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
-        itemsize *= max(size, 1)
+        itemsize *= size or 1
     return tuple(reversed(strides))
 
 

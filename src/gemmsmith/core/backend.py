@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
-from .arrays import Array, Kind, Spec
+from numpy.typing import NDArray
+
+from .arrays import Array, Spec
+from .dtypes import DType
 from .kernel import Kernel
 from .problem import Problem
 from .quantized import Operand
@@ -41,14 +44,23 @@ class Plan(Protocol):
         """Every array is on the device, `out` is not empty and overlaps no input, and K may be 0."""
 
 
-class HostPlan(Protocol):
-    """The CPU's plan, which can skip every step but the product, for calls too small to afford them."""
+# An operand as a plan takes it: an array, packed weights, or plain weights with their parameters.
+Value = Array | Storage | Operand
 
-    def bind(self, b: Storage | None, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
-        """A function from the ndarray `a`, and `b` unless that is packed, to a new result for `kind`."""
 
-    def bind_terms(self, terms: Mapping[str, Array], kind: Kind) -> Callable[..., Any]:
-        """Likewise from `a`, `b`, `out` or None, and a bias if `terms` lacks the one that is needed."""
+class BindablePlan(Protocol):
+    """How operators run any device's plan. Operands are named: "a", "b", "out" if the caller gave one, the
+    problem's terms, and "given_bias", the caller's own array, of which the term may be a copy."""
+
+    def run(self, operands: Mapping[str, Value]) -> Array | None:
+        """The result; or None, with nothing done, if the plan is not for these arrays."""
+
+    def bind(self, given: Mapping[str, Value], constants: Mapping[str, Value]) -> Callable[..., Any] | None:
+        """A function of the handles of operands like those `given`; None if there can be no such function.
+
+        It gives the caller's kind of result, or True after writing to "out". With nothing done, it gives None
+        for arrays that it is not for, and for an "out" that is read-only or may overlap an input.
+        """
 
 
 class Backend(Table, Protocol):
@@ -63,7 +75,8 @@ class Backend(Table, Protocol):
     def pack(self, b: Operand, purpose: Purpose) -> Storage:
         """Snapshot `b`, which may be on the host or on this device, and may be 1-D, batched or empty."""
 
-    def plan(self, problem: Problem, kernel: Kernel, threads: int) -> Plan: ...
+    def plan(self, problem: Problem, kernel: Kernel, threads: int) -> Any:
+        """A `Plan`, or from a `HostBackend` a `BindablePlan`."""
 
     def empty(self, spec: Spec, like: Array | None) -> Array:
         """A dense array with the shape and type of `spec`."""
@@ -73,3 +86,31 @@ class Backend(Table, Protocol):
 
     def overlaps(self, first: Array, second: Array) -> bool:
         """Whether two arrays on this device may share memory."""
+
+
+State = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # metadata that JSON can hold, and named arrays
+
+
+class HostBackend(Backend, Protocol):
+    """A device that works on the caller's ndarrays in place, and plans for a class of sizes in a `Scope`."""
+
+    def classifier(self) -> Callable[..., Hashable]:
+        """A function from ndarrays to the key of their class."""
+
+    def on_openmp_threads(self, count: int) -> HostBackend:
+        """The same device, on `count` threads of the OpenMP runtime that torch has loaded."""
+
+    def state_of(self, storage: Storage) -> State:
+        """Packed weights as they lie, so that loading need not pack them again."""
+
+    def restore(
+        self, shape: tuple[int, ...], dtype: DType, block: Any, shifted: bool, state: State
+    ) -> Storage:
+        """Adopt what `state_of` gave, perhaps on another machine. Damaged input raises ValueError."""
+
+    def prefers(self, storage: Storage, fast_math: bool) -> bool:
+        """Whether it would have packed these weights the same way."""
+
+
+def is_host(backend: Backend) -> TypeGuard[HostBackend]:
+    return backend.device == "cpu"

@@ -89,6 +89,7 @@ class Frame:
                 f"a has shape {a_shape} and b has shape {b_shape}: "
                 f"K is {self.k} in a but {b_depth} in b, and they must be equal{hint}"
             )
+        self.k = b_depth  # a number if b is packed, even where a's sizes are variables
         rank = max(len(a_batch), len(b_batch))
         a_batch, b_batch = ([1] * (rank - len(sizes)) + sizes for sizes in (a_batch, b_batch))
         if any(x != y and 1 not in (x, y) for x, y in zip(a_batch, b_batch, strict=True)):

@@ -41,8 +41,8 @@ class Options(NamedTuple):
     kernel: str | None = None
 
     def form(self) -> Hashable:
-        """What a plan may depend on: everything but the values in the arrays."""
-        bias = self.bias and (self.bias.array.spec, *self.bias[1:])
+        """What a plan may depend on, apart from the bias's own description."""
+        bias = self.bias and self.bias[1:]
         return (bias, self[1:5], self.requantize and self.requantize._form, self[6:])
 
 

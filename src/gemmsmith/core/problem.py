@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .activation import clamp_bounds
-from .arrays import Spec, dense_strides
+from .arrays import Array, Spec, dense_strides
 from .dtypes import INT16, DType
 from .epilogue import Epilogue, Scalars
 from .fork import cached_property
@@ -16,6 +16,7 @@ from .options import Options
 from .quantized import broadcasts_to
 from .requantize import Requantize
 from .rules import Mode, Side, resolve_types
+from .scope import current_scope, top
 from .terms import make_terms
 
 _FEW_COLUMNS = 8
@@ -38,6 +39,7 @@ class Placed(NamedTuple):
 class Problem:
     """`batches` products of `m`×`k` by `k`×`n`. It holds no address and no array's values.
 
+    For a back end that plans by size class, any size or stride may be a `Size`.
     An axis of size one has stride 0, except that a lone column of `a`, `b` or `out` counts as contiguous.
     """
 
@@ -86,8 +88,12 @@ def describe(
     options: Options,
     layout: Hashable = None,
     window: Window | None = None,
+    spec_of: Callable[[str, Array], Spec] = lambda name, term: term.spec,
 ) -> Problem:
-    """Check a call's shapes, types and options, and reduce them to a `Problem`."""
+    """Check a call's shapes, types and options, and reduce them to a `Problem`.
+
+    `spec_of` describes each term, for a caller whose sizes are variables.
+    """
     image = a.spec if window else None
     if window:
         a = a._replace(
@@ -107,7 +113,8 @@ def describe(
     terms = {}
     for name, array in make_terms(epilogue, a.scaling, b.scaling, options).arrays.items():
         locate = frame.of_result if name == "bias" else frame.of_a if name.startswith("a_") else frame.of_b
-        terms[name] = place(array.spec, locate(array.spec))
+        spec = spec_of(name, array)
+        terms[name] = place(spec, locate(spec))
     shape = frame.result_shape
     result = out or Spec(shape, dense_strides(shape, epilogue.result.itemsize), epilogue.result)
     parameters = clamp_bounds(options.activation) or (
@@ -173,6 +180,39 @@ def mirror(problem: Problem) -> Problem:
         out=turned(problem.out, problem.n, problem.m),
         terms={name: turned(term, problem.n, problem.m) for name, term in problem.terms.items()},
         mirrored=True,
+    )
+
+
+def largest_problem(problem: Problem) -> Problem:
+    """The problem that stands for its class in estimates: the largest sizes, and typical strides."""
+    scope = current_scope()
+    if not scope.arrays:
+        return problem
+
+    def walk(along: Walk) -> Walk:
+        return Walk(tuple([(top(size), scope.typical_stride(stride)) for size, stride in along.axes]))
+
+    def placed(side: Placed) -> Placed:
+        batch, rows, step = side.access
+        return Placed(side.dtype, Access(walk(batch), walk(rows), scope.typical_stride(step)), side.swapped)
+
+    def spec(array: Spec) -> Spec:
+        return array._replace(
+            shape=tuple(map(top, array.shape)), strides=tuple(map(scope.typical_stride, array.strides))
+        )
+
+    window = problem.window
+    return replace(
+        problem,
+        **{name: top(getattr(problem, name)) for name in ("batches", "m", "n", "k")},  # type: ignore[arg-type]
+        a=placed(problem.a),
+        b=placed(problem.b),
+        out=placed(problem.out),
+        terms={name: placed(term) for name, term in problem.terms.items()},
+        result=spec(problem.result),
+        window=window
+        and window._replace(before=tuple(map(top, window.before)), output=tuple(map(top, window.output))),  # type: ignore[arg-type]
+        image=problem.image and spec(problem.image),
     )
 
 

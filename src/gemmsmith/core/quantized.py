@@ -33,7 +33,9 @@ class Scaling(NamedTuple):
         exponent = (
             abs(math.frexp(scale.item())[1]) if scale.size == 1 else abs(np.frexp(scale)[1]).max(initial=0)
         )
-        form = (shifted, scale.shape, zero_point.shape, block, bool(exponent > _ORDINARY_EXPONENT))
+        # The data's shape says how long each axis is that is not 1.
+        varying = [tuple([size != 1 for size in values.shape]) for values in (scale, zero_point)]
+        form = (shifted, *varying, block, bool(exponent > _ORDINARY_EXPONENT))
         single = scale.size == zero_point.size == 1
         return Scaling(
             scale, zero_point, block, form, (form, scale.item(), zero_point.item()) if single else object()

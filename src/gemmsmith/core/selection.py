@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from .errors import UnsupportedError
 from .fork import cached_property
 from .kernel import Capability, Kernel, needs, objections
-from .problem import Problem
+from .problem import Problem, largest_problem
 
 
 class Table(Protocol):
@@ -37,9 +37,16 @@ class Explanation:
     """Which kernel a call would run, and why not the others."""
 
     def __init__(
-        self, table: Table, problem: Problem, threads: int, chosen: str, arithmetic: str | None, forced: bool
+        self,
+        table: Table,
+        problems: tuple[Problem, Problem],
+        threads: int,
+        chosen: str,
+        arithmetic: str | None,
+        forced: bool,
     ) -> None:
-        self._table, self._problem, self._threads = table, problem, threads
+        """`problems` is the call's own, then the largest of its class, for which the choice was made."""
+        self._table, self._problem, self._threads, self._title = table, problems[1], threads, str(problems[0])
         self._arithmetic, self._forced = arithmetic, forced
         self.chosen = chosen
 
@@ -64,8 +71,10 @@ class Explanation:
 
     def __repr__(self) -> str:
         width = max(len(candidate.name) for candidate in self.candidates)
+        planned = str(self._problem).partition(", ")[0]
+        remark = "" if str(self._problem) == self._title else f"; estimates are for its size class, {planned}"
         lines = [
-            f"{self._problem} on {self._table.device}",
+            f"{self._title} on {self._table.device}{remark}",
             f"  {'kernel':<{width}}  {'estimate':>12}  verdict",
         ]
         for name, rejected, estimate in self.candidates:
@@ -89,14 +98,13 @@ def find_kernel(table: Table, name: str) -> Kernel:
 def select(
     table: Table, problem: Problem, threads: int, forced: str | None = None
 ) -> tuple[Kernel, Explanation]:
-    needed, arithmetic = needs(problem), None
+    """One kernel serves a whole class of sizes, so it is chosen for the largest."""
+    largest, needed, arithmetic = largest_problem(problem), needs(problem), None
     if forced is not None:
         chosen = find_kernel(table, forced)
-        for reason in objections(chosen, problem, needed):
-            raise UnsupportedError(f"kernel {forced!r} cannot run {problem}: it {reason}")
     else:
         fitting = [kernel for kernel in table.kernels() if kernel.takes(problem)]
-        able = [k for k in fitting if k.automatic and next(objections(k, problem, needed), None) is None]
+        able = [k for k in fitting if k.automatic and next(objections(k, largest, needed), None) is None]
         if not able:
             reasons = (reason for kernel in fitting for reason in objections(kernel, problem, needed))
             cause = next(
@@ -104,7 +112,11 @@ def select(
                 "none takes these types; device='cpu' takes all",
             )
             raise UnsupportedError(f"no kernel on {table.device} can run {problem}: {cause}")
-        arithmetic = table.arithmetic(problem, able)
+        arithmetic = table.arithmetic(largest, able)
         eligible = (kernel for kernel in able if arithmetic in (None, kernel.arithmetic))
-        chosen = min(eligible, key=lambda kernel: table.estimate(problem, kernel, threads))
-    return chosen, Explanation(table, problem, threads, chosen.name, arithmetic, forced is not None)
+        chosen = min(eligible, key=lambda kernel: table.estimate(largest, kernel, threads))
+    # Asking of the problem itself leaves guards for the kernel's requirements.
+    for reason in objections(chosen, problem, needed):
+        raise UnsupportedError(f"kernel {chosen.name!r} cannot run {problem}: it {reason}")
+    explanation = Explanation(table, (problem, largest), threads, chosen.name, arithmetic, forced is not None)
+    return chosen, explanation

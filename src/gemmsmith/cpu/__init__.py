@@ -21,13 +21,6 @@ def backend(index: int | None, arrays: Sequence[Array]) -> Backend:
     return host_backend()
 
 
-def on_openmp_threads(count: int) -> Backend:
-    """A stand-in for the CPU that runs on `count` threads of the OpenMP runtime that torch has loaded."""
-    from .device import openmp_backend
-
-    return openmp_backend(count)
-
-
 def describe() -> dict[str, Any]:
     """What was detected of this CPU, in a form that JSON can hold."""
     from .device import host_backend

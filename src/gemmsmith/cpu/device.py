@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from ..core import fork
 from ..core.arrays import Array, Spec, host_array, native_copy
-from ..core.backend import Purpose
+from ..core.backend import Purpose, State, Storage
+from ..core.dtypes import DType
 from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
-from ..core.selection import select
+from ..core.threads import this_thread
 from .gemm.kernel import CpuKernel
 from .host import machine, openmp, threads
-from .host.memory import result_maker
-from .planning.launch import Team
-from .planning.plan import CpuPlan, job_for
-from .planning.split_k import cut_into_slabs, joined
+from .host.memory import new_result
+from .plan import CpuPlan
 from .planning.table import CpuTable
 from .runtime.entry import runtime
+from .runtime.program import Threads
 from .weights import Panels, matrices, pack_panels
 
 _OVERLAP_EFFORT: Any = 1000  # for NumPy's exact test; when it gives up, the input is copied
@@ -34,30 +34,47 @@ class CpuBackend(CpuTable):
         return threads.get_num_threads()
 
     def revision(self) -> Hashable:
-        return threads.this_thread.requested
+        return this_thread.requested
 
     def pack(self, b: Operand, purpose: Purpose) -> Panels:
         home = self.home_of(b.spec.dtype, *matrices(b.spec.shape)[1:], purpose)
-        return pack_panels(b, home.layout, home.multiplier.isa, CpuBackend._team(self, self.threads()))
+        # Always on our own threads: OpenMP's would not survive a fork after loading.
+        threads = CpuBackend.program_threads(self, self.threads())
+        return pack_panels(b, home.layout, home.multiplier.isa, self.driver_isa, threads)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
-        schedule, team = self.schedule(problem, kernel), self._team(threads)
-        slabs = cut_into_slabs(self.cpu, problem, kernel)
-        if slabs is None:
-            return CpuPlan(problem, schedule.blocking.route, job_for(schedule, team))
-        adder, _ = select(self, slabs.adding, threads)
-        assert isinstance(adder, CpuKernel)
-        multiply = job_for(self.schedule(slabs.multiplying, kernel), team, slabs.shortfall)
-        add = job_for(self.schedule(slabs.adding, adder), team)
-        return CpuPlan(problem, schedule.blocking.route, joined(slabs, multiply, add))
+        return CpuPlan(self, problem, kernel, self.program_threads(threads))
 
-    def _team(self, count: int) -> Team:
+    def program_threads(self, count: int) -> Threads:
         runtime(self.driver_isa).expect_threads(count)
-        return Team(runtime(self.driver_isa), count)
+        return Threads(runtime(self.driver_isa), count)
+
+    def classifier(self) -> Callable[..., Hashable]:
+        return runtime(self.driver_isa).classify
+
+    def on_openmp_threads(self, count: int) -> CpuBackend:
+        return openmp_backend(count)
+
+    def state_of(self, storage: Storage) -> State:
+        assert isinstance(storage, Panels)
+        return storage.state()
+
+    def restore(
+        self, shape: tuple[int, ...], dtype: DType, block: Any, shifted: bool, state: State
+    ) -> Panels:
+        panels = Panels.restore(shape, dtype, block, *state)
+        if panels.weights.shifted != shifted:
+            raise ValueError("the weights' zero points do not match their description")
+        return panels
+
+    def prefers(self, storage: Storage, fast_math: bool) -> bool:
+        assert isinstance(storage, Panels)
+        home = self.home_of(storage.weights.dtype, *matrices(storage.shape)[1:], Purpose(fast_math))
+        return storage.layout.serves(home.layout) and storage.layout.depth_unit <= 64
 
     def empty(self, spec: Spec, like: Array | None) -> Array:
-        return Array(result_maker(spec.shape, spec.dtype.carrier)(), spec)
+        return Array(new_result(spec.shape, spec.dtype.carrier), spec)
 
     def copy(self, array: Array, like: Array | None) -> Array:
         return host_array(native_copy(array.handle), array.spec.dtype)
@@ -90,9 +107,9 @@ class _OpenMpBackend(CpuBackend):
     def revision(self) -> Hashable:
         return _forked
 
-    def _team(self, count: int) -> Team:
+    def program_threads(self, count: int) -> Threads:
         # A forked child inherits OpenMP's record of its threads but not the threads, and would wait for ever.
-        return super()._team(count)._replace(openmp=None if _forked else openmp.torch_entries())
+        return super().program_threads(count)._replace(openmp=None if _forked else openmp.torch_entries())
 
 
 _forked = False

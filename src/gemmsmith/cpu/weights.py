@@ -10,23 +10,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import host_array
-from ..core.backend import Purpose
 from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32, DType
 from ..core.epilogue import sign_shift
 from ..core.geometry import Access, Frame, Walk
 from ..core.problem import Placed
 from ..core.quantized import Operand, Scaling, read_block
+from ..core.scope import Scope
 from ..core.sizes import ceil_div
+from ..core.terms import TERM_NAMES
 from .compiler import jit
 from .compiler.isa import Isa
-from .gemm.layout import SLACK, Format, Layout
+from .gemm.layout import SLACK, Format, PanelLayout
+from .gemm.nest import Packing
 from .gemm.pack_b import PackB
+from .gemm.records import Code, Job, Tasks, Weights
 from .host.memory import zeroed_for_weights
-from .planning.launch import Team, launcher
 from .planning.route import placement_of_b
+from .runtime import walks
+from .runtime.executable import Executable
+from .runtime.program import Program, Step, Threads
 
 _COLUMNS_PER_TASK = 256
-_BYTES_PER_SECOND = 2e9  # of packing into fresh pages; it only decides whether threads are worth waking
+_BYTES_PER_SECOND = 2e9  # of packing into fresh pages
+_WORTH_SHARING = 2e-4  # seconds of packing that repay waking the threads
 
 
 def matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
@@ -44,7 +50,7 @@ class Panels:
     parameters: NDArray[np.uint8] | None  # [matrix][panel][block][record]
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> PanelLayout:
         return self.weights.layout
 
     @property
@@ -107,7 +113,7 @@ class Panels:
         arrays: dict[str, NDArray[Any]],
     ) -> Panels:
         """Adopt saved arrays without a copy, once it is sure that no kernel could read past them."""
-        layout = Layout(BY_NAME[about["element"]], about["width"], about["group"], about["depth_unit"])
+        layout = PanelLayout(BY_NAME[about["element"]], about["width"], about["group"], about["depth_unit"])
         element = layout.element
         sizes_valid = all(
             type(size) is int and 0 < size <= 1024 and size & (size - 1) == 0 for size in layout[1:]
@@ -139,12 +145,6 @@ class Panels:
                 )
             found.append(array)
         return Panels(shape, weights, block, *found)
-
-    def fits_this_cpu(self, fast_math: bool) -> bool:
-        from .device import host_backend
-
-        home = host_backend().home_of(self.weights.dtype, *matrices(self.shape)[1:], Purpose(fast_math))
-        return self.layout.serves(home.layout) and self.layout.depth_unit <= 64
 
 
 def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[int, int | None, int | None]:
@@ -181,7 +181,7 @@ def parameter_records(weights: Format, scaling: Scaling, shape: tuple[int, ...])
     return records.reshape(-1)
 
 
-def pack_panels(b: Operand, layout: Layout, isa: Isa, team: Team) -> Panels:
+def pack_panels(b: Operand, layout: PanelLayout, isa: Isa, driver_isa: Isa, threads: Threads) -> Panels:
     spec, scaling = b.spec, b.scaling
     block = scaling.block if scaling else None
     weights = Format(layout, spec.dtype, block is not None, scaling is not None and scaling.shifted)
@@ -196,23 +196,32 @@ def pack_panels(b: Operand, layout: Layout, isa: Isa, team: Team) -> Panels:
         packer = PackB(
             isa, spec.dtype, spec.swapped, placement_of_b(source, columns), layout, column_sums is not None
         )
+        program = Program(threads)
         panels, column_tasks = ceil_div(columns, layout.width), ceil_div(columns, _COLUMNS_PER_TASK)
-        fields = {
-            **jit.load(packer),
-            **dict.fromkeys(("m", "tile_rows", "row_tasks", "task_batches"), 1),
-            "tasks": count * column_tasks,
-            "batches": count,
-            "n": columns,
-            "k": depth,
-            "column_tasks": column_tasks,
-            "tile_columns": layout.width,
-            "panel_shift": layout.width.bit_length() - 1,
-            "packed_stride": layout.panel_bytes(depth),
-            "sums_batch_stride": panels * layout.width * 8,
-        }
         target = Access(Walk.over([(count, panels * layout.panel_bytes(depth))]))
+        job = Job.of(
+            **dict.fromkeys(("blocks", "prefetch", "scratch", "scalars", "fused", "a", "window")),
+            **dict.fromkeys(("m", "shortfall", "a_itemsize", "segments", "run"), 0),
+            terms=[None] * len(TERM_NAMES),
+            code=Code.of(**dict.fromkeys(Code.members, 0) | jit.load(packer)),
+            batches=count,
+            n=columns,
+            k=depth,
+            split=Tasks.of(**dict.fromkeys(Tasks.members, 0) | {"column_tasks": column_tasks}),
+            weights=Weights.of(
+                **dict.fromkeys(Weights.members, 0)
+                | {
+                    "panel_shift": layout.width.bit_length() - 1,
+                    "panel_stride": layout.panel_bytes(depth),
+                    "column_sums": 0 if column_sums is None else program.constant(column_sums),
+                    "sums_batch_stride": panels * layout.width * 8,
+                }
+            ),
+            b=walks.Access.encode(source.access, program.constant(b.array.handle)),
+            out=walks.Access.encode(target, program.constant(data)),
+        )
         seconds = size / _BYTES_PER_SECOND
-        threads = team.threads if seconds > 2e-4 else 1
-        launch = launcher(team, threads, seconds, fields, {"b": source.access, "out": target}, {})
-        launch(None, b.array.handle, data, None, None, column_sums)
+        used = threads.count if seconds > _WORTH_SHARING else 1
+        program.add(Step(jit.load(Packing(driver_isa)), job, count * column_tasks, used, seconds))
+        Executable(program, Scope()).bind({}, {})()
     return Panels(spec.shape, weights, block, data, column_sums, parameters)

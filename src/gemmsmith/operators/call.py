@@ -8,11 +8,11 @@ import numpy as np
 
 from ..core.arrays import Array, as_array, host_array
 from ..core.dtypes import FLOAT64, FLOATS
-from ..core.geometry import Window
 from ..core.options import Options
 from ..core.quantized import Operand, as_operand
 from ..core.rules import Side
 from .packed import Packed
+from .window import Convolution
 
 
 class Call(NamedTuple):
@@ -24,7 +24,8 @@ class Call(NamedTuple):
     accumulate: bool
     options: Options
     device: Any = None  # a name, or a back end that replaces the packed weights' own
-    window: Window | None = None
+    convolution: Convolution | None = None
+    copied: bool = False  # an input has been replaced by a copy, which a shortcut would not make
 
     def arrays(self) -> dict[str, Array]:
         """The caller's own matrices, by argument."""
@@ -38,12 +39,6 @@ class Call(NamedTuple):
 
 def side_of(b: Operand | Packed) -> Side:
     return b._side if isinstance(b, Packed) else Side(b.spec, b.scaling)
-
-
-def form_of(call: Call) -> tuple[Any, ...]:
-    """The `form` for a site whose weights and options change from call to call."""
-    b = call.b
-    return b._form if isinstance(b, Packed) else (b.spec, b.scaling and b.scaling.form), call.options.form()
 
 
 def read_input(a: Any, argument: str, b: Side) -> Operand:
@@ -60,6 +55,6 @@ def read_out(out: Any) -> Array | None:
     if out is None:
         return None
     array = as_array(out, "out")
-    if array.kind == "numpy" and not isinstance(out, np.ndarray) and array.handle.flags.owndata:
+    if array.kind == "numpy" and not isinstance(out, np.ndarray | Array) and array.handle.flags.owndata:
         raise TypeError(f"out is a {type(out).__name__}; pass an array that can be written in place")
     return array

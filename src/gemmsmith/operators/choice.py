@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..core.arrays import Spec, dense_strides
-from ..core.backend import Backend, Purpose
+from ..core.arrays import Array, Spec, dense_strides
+from ..core.backend import Backend, Purpose, is_host
 from ..core.errors import UnsupportedError
 from ..core.kernel import Kernel
 from ..core.problem import Problem, describe, mirror
 from ..core.rules import Mode, Side
+from ..core.scope import Scope, current_scope
 from ..core.selection import Explanation, find_kernel, select
 from .call import Call, side_of
 from .devices import find_backend
@@ -18,45 +19,51 @@ from .packed import Packed
 
 
 class Choice(NamedTuple):
-    backend: Backend
     problem: Problem
     kernel: Kernel
     explanation: Explanation
     threads: int
-    revision: Hashable
 
 
-def choose(call: Call) -> Choice:
-    """Validate a call and select its kernel, without running or moving anything."""
-    a, b, out, accumulate, options, _, window = call
-    backend = _backend_of(call)
+def choose(call: Call, backend: Backend) -> Choice:
+    """Validate a call and select its kernel, without running or moving anything. It needs an active scope."""
+    a, b, out, accumulate, options, _, convolution, _ = call
+    scope = current_scope()
+    specs: dict[str, Spec] = {}
 
-    def on_device(spec: Spec) -> Spec:
-        if spec.device != "cpu" or backend.device == "cpu":
-            return spec
-        return spec._replace(strides=dense_strides(spec.shape, spec.dtype.itemsize), swapped=False)
+    def spec_of(name: str, array: Array) -> Spec:
+        """As the back end will see it: on the host any array of its class, and on a device perhaps a copy."""
+        spec = array.spec
+        if is_host(backend):
+            if name not in specs:
+                shape, strides = scope.describe(name, array.handle)
+                specs[name] = spec._replace(shape=shape, strides=strides)
+            return specs[name]
+        if array.on_host and name in ("a", "b", "out"):
+            return spec._replace(strides=dense_strides(spec.shape, spec.dtype.itemsize), swapped=False)
+        return spec
+
+    a_spec, window = spec_of("a", a.array), None
+    if convolution:
+        a_spec, window = convolution.over(a_spec, a.scaling)
+    side = b._side if isinstance(b, Packed) else Side(spec_of("b", b.array), b.scaling)
+    if options.bias:
+        given = options.bias.array._replace(spec=spec_of("given_bias", options.bias.array))
+        options = options._replace(bias=options.bias._replace(array=given))
 
     def pose(layout: Hashable) -> Problem:
-        side = b._side if isinstance(b, Packed) else Side(on_device(b.spec), b.scaling)
-        return describe(
-            Side(on_device(a.spec), a.scaling),
-            side,
-            out and on_device(out.spec),
-            accumulate,
-            options,
-            layout,
-            window,
-        )
+        out_spec = out and spec_of("out", out)
+        return describe(Side(a_spec, a.scaling), side, out_spec, accumulate, options, layout, window, spec_of)
 
-    revision, threads = backend.revision(), backend.threads()
+    threads = backend.threads()
     problem = pose(b._storage.layout if isinstance(b, Packed) else None)
-    if out is not None and out.spec != problem.result and window is None:
+    if out is not None and out.on_host and not is_host(backend) and convolution is None:
         # The device gets a dense stand-in, but the caller's own `out` must not overlap itself either.
         describe(Side(a.spec, a.scaling), side_of(b), out.spec, accumulate, options)
-    if backend.device == "cpu" and options.kernel is None:
+    if is_host(backend) and options.kernel is None:
         problem = mirror(problem)
     try:
-        return Choice(backend, problem, *select(backend, problem, threads, options.kernel), threads, revision)
+        return Choice(problem, *select(backend, problem, threads, options.kernel), threads)
     except UnsupportedError:
         forced = None if options.kernel is None else find_kernel(backend, options.kernel)
         promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER)
@@ -68,9 +75,7 @@ def choose(call: Call) -> Choice:
         variant = storage or backend.pack(b._operand(), Purpose(options.fast_math, forced, problem))
         problem = pose(variant.layout)
         try:
-            choice = Choice(
-                backend, problem, *select(backend, problem, threads, options.kernel), threads, revision
-            )
+            choice = Choice(problem, *select(backend, problem, threads, options.kernel), threads)
         except UnsupportedError:
             if storage is None:
                 raise
@@ -80,7 +85,12 @@ def choose(call: Call) -> Choice:
     return choice
 
 
-def _backend_of(call: Call) -> Backend:
+def explanation_of(call: Call) -> Explanation:
+    with Scope().active():
+        return choose(call, backend_of(call)).explanation
+
+
+def backend_of(call: Call) -> Backend:
     b, bias, device = call.b, call.options.bias, call.device
     arrays = call.arrays() | ({"bias": bias.array} if bias else {})
     if not isinstance(b, Packed):

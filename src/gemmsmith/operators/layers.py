@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..core.activation import Activation
 from ..core.arrays import Spec, compact, host_array, native_copy
-from ..core.backend import Backend
+from ..core.backend import Backend, State
 from ..core.dtypes import as_dtype
 from ..core.errors import UnsupportedError
 from ..core.options import Bias, Options, read_options
@@ -19,12 +18,13 @@ from ..core.problem import check_requantize
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
-from ..cpu.host.threads import this_thread
+from ..core.threads import this_thread
 from .call import Call, read_input, read_out
-from .choice import choose
+from .choice import explanation_of
 from .devices import find_backend
-from .packed import Packed, State, as_matrix, pack_for, pack_operand
+from .packed import Packed, as_matrix, pack_for, pack_operand
 from .product import Site
+from .warm_up import smaller_inputs
 from .window import Convolution
 
 
@@ -46,8 +46,7 @@ class _Layer:
             options = options._replace(bias=Bias.of(host_array(snapshot))._replace(convert=True))
         self._weights = weights
         self._options = options._replace(fast_math=options.fast_math or weights._fast_math)
-        self._site = Site()
-        self._shortcuts = self._site.shortcuts
+        self._site = Site(constant=True)
 
     @property
     def weights(self) -> Packed:
@@ -56,21 +55,31 @@ class _Layer:
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         raise NotImplementedError
 
-    def _run(
-        self,
-        a: Any,
-        out: Any = None,
-        accumulate: bool = False,
-        backend: Backend | None = None,
-        key: Hashable = None,
-        bare: bool = False,
-    ) -> Any:
-        """The general call. `backend` stands in for the CPU, to run on another library's threads."""
-        return self._site.run(self._read_call(a, out, accumulate, backend), None, out, key, bare)
+    def __call__(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Any:
+        site = self._site
+        bare = type(a) is ndarray and out is None and accumulate is False
+        if bare:
+            for shortcut in site.shortcuts.get((site.classify(a), this_thread.requested), ()):
+                if (result := shortcut(a)) is not None:
+                    return result
+        given, settings = {"a": a, "out": out}, None if bare else (accumulate,)
+        if not bare and (result := site.repeat(given, settings)) is not None:
+            return result
+        return site.run(self._read_call(a, out, accumulate), out, given, settings)
+
+    def warm_up(self, a: Any) -> None:
+        """Compile and plan for inputs like `a` of every size up to its own, so that no later call waits."""
+        self(a)
+        for smaller in smaller_inputs(a):
+            if self._fits(smaller):
+                self(smaller)
+
+    def _fits(self, a: Any) -> bool:
+        return True
 
     def explain(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Explanation:
         """Which kernel this call would run, and why not the others. It runs nothing."""
-        return choose(self._read_call(a, out, accumulate)).explanation
+        return explanation_of(self._read_call(a, out, accumulate))
 
     def _state(self) -> State:
         weights, packed_arrays = self._weights._state()
@@ -179,14 +188,6 @@ class Gemm(_Layer):
         )
         self._hold(pack_for(b, options.fast_math, device, kernel), options)
 
-    def __call__(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Any:
-        if type(a) is ndarray and out is None and accumulate is False:
-            key = (a.shape, a.strides, a.dtype, this_thread.requested)
-            shortcut = self._shortcuts.get(key)
-            return self._run(a, key=key, bare=True) if shortcut is None else shortcut(a)
-        mark, result = self._site.repeat(a, None, None, out, accumulate, self._weights)
-        return self._run(a, out, accumulate, key=mark) if result is None else result
-
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         weights = self._weights
         return Call(
@@ -244,20 +245,10 @@ class Conv2d(_Layer):
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
 
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
-        key: Hashable
-        bare = type(x) is ndarray and out is None and accumulate is False
-        if bare:
-            key = (x.shape, x.strides, x.dtype, this_thread.requested)
-            shortcut = self._shortcuts.get(key)
-            result = None if shortcut is None else shortcut(x)
-        else:
-            key, result = self._site.repeat(x, None, None, out, accumulate, self._weights)
-        if result is not None:
-            return result
-        # An input that is copied first gets no shortcut, which would skip that.
-        if key is not None and not _has_adjacent_channels(as_operand(x, "x").spec):
-            key = None
-        return self._run(x, out, accumulate, key=key, bare=bare)
+        return super().__call__(x, out=out, accumulate=accumulate)
+
+    def _fits(self, a: Any) -> bool:
+        return self._convolution.fits(a.shape[1:3])
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         array, scaling = read_input(a, "x", self._weights._side)
@@ -265,30 +256,12 @@ class Conv2d(_Layer):
         channels = self._weights.shape[0] // (convolution.taps[0] * convolution.taps[1])
         if len(spec.shape) != 4 or spec.shape[3] != channels:
             raise ValueError(f"x has shape {spec.shape}; it must be NHWC, with C = {channels} as in w")
-        window = convolution.window(spec.shape[1:3])
-        if array.on_host:
-            values = array.handle
-            sampled = values[:, :: window.stride[0], :: window.stride[1]]
-            if window.taps == (1, 1) and window.before == (0, 0) and sampled.shape[1:3] == window.output:
-                pixels = Operand(host_array(sampled, spec.dtype, array.kind), scaling)
-                if (
-                    window.stride == (1, 1)
-                    or scaling is None
-                    or scaling.scale.size == scaling.zero_point.size == 1
-                ):
-                    return Call(
-                        pixels, self._weights, read_out(out), bool(accumulate), self._options, backend
-                    )
-            if not _has_adjacent_channels(spec):
-                array = host_array(native_copy(values), spec.dtype, array.kind)
+        copied = array.on_host and not (_has_adjacent_channels(spec) or convolution.is_pointwise(scaling))
+        if copied:
+            array = host_array(native_copy(array.handle), spec.dtype, array.kind)
+        x = Operand(array, scaling)
         return Call(
-            Operand(array, scaling),
-            self._weights,
-            read_out(out),
-            bool(accumulate),
-            self._options,
-            backend,
-            window,
+            x, self._weights, read_out(out), bool(accumulate), self._options, backend, convolution, copied
         )
 
     def _state(self) -> State:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 from numpy import ndarray
@@ -13,15 +12,14 @@ from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
-from ..cpu.host.threads import this_thread
-from .call import Call, form_of, read_input, read_out
-from .choice import choose
+from ..core.threads import this_thread
+from .call import Call, read_input, read_out
+from .choice import explanation_of
 from .devices import canonical_name
 from .packed import Packed
 from .product import Site
 
-_SITE = Site()
-_SHORTCUTS = _SITE.shortcuts
+_SITE = Site(constant=False)
 _NUMBERS = (float, int)
 _ONE = 1.0  # the default itself, which `is` recognises faster than == compares
 
@@ -47,7 +45,6 @@ def matmul(
 
     A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
     """
-    key: Hashable = None
     bare = (
         type(a) is type(b) is ndarray
         and requantize is out is activation is bias is quantize_input is out_dtype is kernel is device is None
@@ -55,20 +52,31 @@ def matmul(
         and accumulate is fast_math is False
     )
     if bare:
-        key = (a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, this_thread.requested)
-        shortcut = _SHORTCUTS.get(key)
-        if shortcut is not None:
-            return shortcut(a, b)
-    elif type(alpha) in _NUMBERS and type(beta) in _NUMBERS and b is not None:
-        settings = (accumulate, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input)
-        key, result = _SITE.repeat(a, b, bias, out, (settings, kernel, device))
-        if result is not None:
+        for shortcut in _SITE.shortcuts.get((_SITE.classify(a, b), this_thread.requested), ()):
+            if (result := shortcut(a, b)) is not None:
+                return result
+    given, settings = {"a": a, "b": b, "bias": bias, "out": out}, None
+    if not bare:
+        settings = (
+            accumulate,
+            alpha,
+            beta,
+            activation,
+            out_dtype,
+            requantize,
+            fast_math,
+            quantize_input,
+            kernel,
+            device,
+        )
+        if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
+            given = {}  # an array may be hashable, and yet change
+        elif (result := _SITE.repeat(given, settings)) is not None:
             return result
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )
-    call = _read_call(a, b, out, accumulate, options, device)
-    return _SITE.run(call, form_of(call), out, key, bare)
+    return _SITE.run(_read_call(a, b, out, accumulate, options, device), out, given, settings)
 
 
 def explain(
@@ -92,7 +100,7 @@ def explain(
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )
-    return choose(_read_call(a, b, out, accumulate, options, device)).explanation
+    return explanation_of(_read_call(a, b, out, accumulate, options, device))
 
 
 def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any) -> Call:

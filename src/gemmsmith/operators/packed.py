@@ -10,15 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Spec, dense_strides, host_array
-from ..core.backend import Backend, Purpose, Storage
+from ..core.backend import Backend, Purpose, State, Storage, is_host
 from ..core.dtypes import as_dtype
 from ..core.problem import check_weights
 from ..core.quantized import Operand, Quantized, Scaling, as_operand
 from ..core.rules import Side
 from ..core.selection import find_kernel
 from .devices import canonical_name, devices, find_backend
-
-State = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # metadata that JSON can hold, and named arrays
 
 
 class Packed:
@@ -78,12 +76,10 @@ class Packed:
         return Operand(array, scaling or self._side.scaling)
 
     def _state(self) -> State:
-        from ..cpu.weights import Panels
-
         spec, scaling = self._side
         about = {"shape": list(spec.shape), "dtype": spec.dtype.name, "device": self.device}
-        if isinstance(self._storage, Panels):
-            panels, arrays = self._storage.state()
+        if is_host(self._backend):
+            panels, arrays = self._backend.state_of(self._storage)
         else:
             array, scaling = self._operand()
             panels, arrays = None, {"data": np.ascontiguousarray(array.handle).view(spec.dtype.carrier)}
@@ -99,8 +95,6 @@ class Packed:
     @staticmethod
     def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Packed:
         """Rebuild from `_state`. Damaged input raises ValueError, TypeError or KeyError."""
-        from ..cpu.weights import Panels
-
         shape, dtype = tuple(about["shape"]), as_dtype(about["dtype"], "dtype")
         if not shape or not all(type(size) is int and size >= 0 for size in shape):
             raise ValueError(f"the weights' shape {shape} is not a shape")
@@ -108,7 +102,6 @@ class Packed:
         if about["panels"] is None:
             data = arrays["data"].view(dtype.numpy).reshape(shape)
         else:
-            panels = Panels.restore(shape, dtype, about["block"], about["panels"], arrays)
             # This stands in for the data while the parameters are checked.
             data = np.broadcast_to(np.zeros((), dtype.numpy), shape)
         weights: Any = data
@@ -118,10 +111,11 @@ class Packed:
         if about["panels"] is not None:
             side = Side(operand.spec, operand.scaling)
             check_weights(side)
-            if panels.weights.shifted != bool(side.scaling and side.scaling.shifted):
-                raise ValueError("the weights' zero points do not match their description")
-            saved = Packed(side, panels, find_backend("cpu", {}), fast_math)
-            if panels.fits_this_cpu(fast_math):
+            host, shifted = find_backend("cpu", {}), bool(side.scaling and side.scaling.shifted)
+            assert is_host(host)
+            panels = host.restore(shape, dtype, about["block"], shifted, (about["panels"], arrays))
+            saved = Packed(side, panels, host, fast_math)
+            if host.prefers(panels, fast_math):
                 return saved
             operand = saved._operand()
         if device != "cpu" and device not in devices():

@@ -1,233 +1,251 @@
-"""The one way through: arrays → problem → kernel → plan → run, with each decision cached under its key."""
+"""The one way through: arrays → problem → kernel → plan → run.
+
+A call that has gone this way leaves a shortcut, which is its plan bound to whatever was constant.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from ..core.arrays import Array, export, note_written, tensor_maker
-from ..core.backend import Backend, HostPlan, Plan, Storage
-from ..core.problem import Problem
-from ..core.quantized import Operand, Scaling, quantized_result
-from ..core.rules import Mode
+from ..core.arrays import Array, export, note_written
+from ..core.backend import Backend, BindablePlan, Value, is_host
+from ..core.epilogue import Epilogue
+from ..core.exact_plan import ExactPlan
+from ..core.plan_cache import PlanCache
+from ..core.quantized import Operand, Quantized, Scaling, quantized_result
+from ..core.scope import Scope
 from ..core.terms import Terms, make_terms
-from .call import Call, form_of, side_of
-from .choice import choose
-from .host_replay import HostReplay, read_host_call
+from .call import Call, side_of
+from .choice import backend_of, choose
+from .keys import Classifier, Unrepeatable, exact_class, key_of
 from .packed import Packed
-from .replay import Replay, replay_key
 
-_PLANS_KEPT = 256
+_PLANS_KEPT = 512
 _TERMS_KEPT = 8
-_MOST_TERMS_REPLAYED = 1 << 13  # elements, since `matmul`'s shortcuts outlive the weights that they served
+_MOST_TERMS_BOUND = 1 << 13  # elements, since `matmul`'s shortcuts outlive the weights that they served
 _LARGEST_TERM_KEPT = 1 << 18  # elements; per-row parameters of a huge `a` should die with it
-
-_Value = TypeVar("_Value")
-
-
-def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int = _PLANS_KEPT) -> _Value:
-    """Add to a bounded cache. Starting afresh needs no lock, and costs a busy caller one replan per entry."""
-    if len(cache) >= limit:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 class _Prepared(NamedTuple):
-    backend: Backend
-    revision: Hashable
-    problem: Problem
-    plan: Plan | None  # None if the result is empty
-    resident: bool  # nothing has to travel to the device
-
-    def serves(self, b: Operand | Packed) -> bool:
-        """Other weights of the same form may lack a second layout that these were given."""
-        has_layout = not isinstance(b, Packed) or self.problem.layout in b._variants
-        return has_layout and self.revision == self.backend.revision()
+    plan: BindablePlan
+    epilogue: Epilogue
+    layout: Hashable  # of packed weights
 
 
-_SHARED: dict[Hashable, _Prepared] = {}
+# A plan holds no weights, so a model's layers of one shape share it.
+_PLANS = PlanCache(2 * _PLANS_KEPT)
 
 
 class Site:
-    """A place that calls come from, such as one layer, with the plans and terms that it has needed."""
+    """A place that calls come from. At a `constant` one, a layer, `b` and the options never change."""
 
-    def __init__(self) -> None:
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._terms: dict[Hashable, Terms] = {}
-        self.shortcuts: dict[Hashable, Callable[..., Any]] = {}
+    def __init__(self, constant: bool) -> None:
+        self.shortcuts = PlanCache(4 * _PLANS_KEPT if constant else _PLANS_KEPT)
+        self.classify: Classifier = exact_class
+        self._constant = constant
+        self._terms = PlanCache(_TERMS_KEPT)
 
-    def repeat(
-        self, a: Any, b: Any, bias: Any, out: Any, options: Hashable, weights: Packed | None = None
-    ) -> tuple[Hashable, Any]:
-        """The key of a call, and its result if a shortcut served. A layer gives `weights` instead of `b`."""
-        key, arrays = read_host_call(a, b, bias, out, options, weights)
-        if arrays is None:
-            key = replay_key(a, b, bias, out, options)
+    def repeat(self, given: Mapping[str, Any], settings: Hashable) -> Any:
+        """The result of a call that has a shortcut, or else None. `given` holds None for absent operands."""
         try:
-            shortcut = self.shortcuts.get(key)
-        except TypeError:  # an option that cannot be hashed, which the long way will name or read
-            return None, None
-        if shortcut is None:
-            return key, None
-        return key, shortcut(a, weights or b, bias, out) if arrays is None else shortcut(arrays, out)
+            key, handles = key_of(given.values(), settings, self.classify)
+            shortcuts = self.shortcuts.get(key, ())
+        except (Unrepeatable, TypeError):  # or a setting that cannot be hashed, which `run` will name or read
+            return None
+        if given["out"] is not None:
+            handles.append(given["out"])
+        for shortcut in shortcuts:
+            if (result := shortcut(*handles)) is not None:
+                return result
+        return None
 
-    def run(
-        self, call: Call, form: Hashable, target: Any, shortcut_key: Hashable = None, bare: bool = False
-    ) -> Any:
-        """Compute a call, and leave a shortcut for the next with the same key.
-
-        `form` is `form_of(call)`, or None if `b` and the options never change here. The shortcut is a
-        `Replay`, a `HostReplay` or, if `bare`, a function from the operands' ndarrays to a new result.
-        """
-        (array, scaling), b, out, accumulate, _, device, window = call
-        key = (array.spec, scaling and scaling.form, out and out.spec, accumulate, form, device, window)
-        prepared = self._prepared.get(key)
-        if prepared is None or not prepared.serves(b):
-            prepared = remember(self._prepared, key, _prepare(call, key if form else (key, form_of(call))))
-        backend, _, problem, plan, resident = prepared
+    def run(self, call: Call, target: Any, given: Mapping[str, Any], settings: Hashable) -> Any:
+        """Compute a call, whose `out` was read from `target`, and leave a shortcut for the next like it."""
+        backend, out = backend_of(call), call.out
         if out is not None and out.on_host and not out.handle.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array")
-        like = None if backend.device == "cpu" else _first_on_device(call)
-        if out is not None and out.on_host == (backend.device == "cpu"):
-            separated = _separated(backend, call, out, like)
-            if separated is not None:
-                return self.run(separated, form and form_of(separated), target)
-        terms = self._terms_for(call, prepared, like, form is None)
-        weights: Operand | Storage = b._variants[problem.layout] if isinstance(b, Packed) else b
-        if out is None and array.kind == "torch" and backend.device == "cpu":
-            result = Array(tensor_maker(problem.result.shape, problem.result.dtype)(), problem.result)
-        elif out is None:
-            result = backend.empty(problem.result, like)
-        elif resident or not out.on_host:
-            result = out
-        else:
-            result = backend.copy(out, like) if accumulate else backend.empty(problem.result, like)
-        if plan is not None:
-            if not resident and isinstance(weights, Operand):
-                weights = weights._replace(array=_moved(backend, weights.array, like))
-            plan(array if resident else _moved(backend, array, like), weights, result, terms.arrays)
-            if shortcut_key is not None:
-                shortcut = _shortcut(call, prepared, terms, result, form is None, bare)
-                if shortcut is not None:
-                    remember(self.shortcuts, shortcut_key, _with_scaling(shortcut, terms.result))
-        if out is None:
-            target = export(
-                result if resident or not array.on_host else _fetched(result, problem), array.kind
-            )
-        elif result is not out:
-            out.numpy()[...] = _fetched(result, problem).numpy()
-        if out is not None:
-            note_written(target)
+        like = next((array for array in call.arrays().values() if not array.on_host), None)
+        if out is not None and out.on_host == is_host(backend):
+            call = _separated(backend, call, out, like)
+        for prepared in _plans_for(call, backend):
+            terms = self._terms_for(call, backend, prepared.epilogue, like)
+            operands = _operands(call, backend, prepared, terms, like)
+            if (result := prepared.plan.run(operands)) is not None:
+                break
+        assert result is not None, "a plan declined the call that it was made for"
+        if is_host(backend) or not any(array.on_host for array in call.arrays().values()):
+            self._leave_shortcut(call, backend, prepared, terms, operands, given, settings)
+        target = _delivered(call, result, prepared.epilogue, target)
         return target if terms.result is None else quantized_result(target, terms.result)
 
-    def _terms_for(self, call: Call, prepared: _Prepared, like: Array | None, constant: bool) -> Terms:
+    def _terms_for(self, call: Call, backend: Backend, epilogue: Epilogue, like: Array | None) -> Terms:
         a, b, options = call.a.scaling, side_of(call.b).scaling, call.options
-        epilogue = prepared.problem.epilogue
         # A bias on the device is a term as it stands, so the others need not travel again.
         bias = options.bias.array if options.bias and not options.bias.array.on_host else None
         key: Any = None
-        if constant:
+        if self._constant:
             key = (epilogue, a and a.token)
         elif options.bias is None or bias:
-            key = (
-                epilogue,
-                a and a.token,
-                b and b.token,
-                options.requantize,
-                options.activation,
-                prepared.backend,
-            )
-        terms = self._terms.get(key)
+            key = (epilogue, a and a.token, b and b.token, options.requantize, options.activation, backend)
+        terms: Terms | None = self._terms.get(key, (None,))[0]
         if terms is None:
             terms = make_terms(epilogue, a, b, options._replace(bias=None) if bias else options)
-            if prepared.backend.device != "cpu":
-                moved = {name: _moved(prepared.backend, term, like) for name, term in terms.arrays.items()}
-                terms = terms._replace(arrays=moved)
-            sizes = (
+            terms = terms._replace(
+                arrays={name: _moved(backend, term, like) for name, term in terms.arrays.items()}
+            )
+            of_a = sum(
                 math.prod(term.spec.shape) for name, term in terms.arrays.items() if name.startswith("a_")
             )
-            if key is not None and sum(sizes) <= _LARGEST_TERM_KEPT:
-                remember(self._terms, key, terms, _TERMS_KEPT)
+            if key is not None and of_a <= _LARGEST_TERM_KEPT:
+                self._terms.add(key, terms)
         return Terms({**terms.arrays, "bias": bias}, terms.result) if bias and epilogue.bias else terms
 
+    def _leave_shortcut(
+        self,
+        call: Call,
+        backend: Backend,
+        prepared: _Prepared,
+        terms: Terms,
+        operands: dict[str, Value],
+        given: Mapping[str, Any],
+        settings: Hashable,
+    ) -> None:
+        """Unless the call has work to do on its operands' values before the plan can run."""
+        a, bias = given.get("a"), call.options.bias
+        if call.copied or a is None or (type(a) is Quantized and type(a._scaling.token) is not tuple):
+            return  # a scale for each row is new at every call
+        if bias and not self._constant:
+            # An integer bias on the host is searched for its largest value, which decides the sums' type.
+            searched = bias.array.on_host and not bias.array.spec.dtype.is_float
+            if searched or terms.arrays.get("bias", bias.array) is not bias.array:
+                return
+            operands["bias"] = operands.pop("given_bias")
+        passed = {name: operands.pop(name) for name, value in given.items() if value is not None}
+        on_host = [
+            term.handle.size for name, term in terms.arrays.items() if name in operands and term.on_host
+        ]
+        if not self._constant and sum(on_host) > _MOST_TERMS_BOUND:
+            return
+        if is_host(backend):
+            self.classify = backend.classifier()
+        try:
+            key, _ = key_of(given.values(), settings, self.classify)
+            hash(key)
+        except (Unrepeatable, TypeError):
+            return
+        shortcut = prepared.plan.bind(passed, operands)
+        if shortcut is None:
+            return
+        if isinstance(given.get("b"), Packed):
+            shortcut = _picking_layout(shortcut, list(passed).index("b"), prepared.layout)
+        if "out" in passed or terms.result:
+            shortcut = _wrapping(shortcut, "out" in passed, terms.result)
+        self.shortcuts.add(key, shortcut)
 
-def _prepare(call: Call, key: Hashable) -> _Prepared:
-    """A plan holds no weights, so a model's layers of one shape share it."""
-    shared = _SHARED.get(key)
-    if shared is not None and shared.serves(call.b):
-        return shared
-    backend, problem, kernel, _, threads, revision = choose(call)
-    resident = backend.device == "cpu" or not any(array.on_host for array in call.arrays().values())
-    plan = None if problem.empty else backend.plan(problem, kernel, threads)
-    return remember(_SHARED, key, _Prepared(backend, revision, problem, plan, resident))
+
+def _plans_for(call: Call, backend: Backend) -> Iterator[_Prepared]:
+    """Those in the cache that may serve, then a new one."""
+    a, b, out, accumulate, options, _, convolution, _ = call
+    packed = isinstance(b, Packed) and b._form
+    settings: Any = packed, accumulate, options.form(), convolution, backend, backend.revision()
+    operands = a, None if packed else b, options.bias and options.bias.array, out
+    key, _ = key_of(operands, settings, backend.classifier() if is_host(backend) else exact_class)
+    for prepared in _PLANS.get(key, ()):
+        # Other weights of this form may have been given a second layout that these lack.
+        if not isinstance(b, Packed) or prepared.layout in b._variants:
+            yield prepared
+    _PLANS.add(key, prepared := _prepare(call, backend))
+    yield prepared
 
 
-def _shortcut(
-    call: Call, prepared: _Prepared, terms: Terms, result: Array, constant: bool, bare: bool
-) -> Callable[..., Any] | None:
-    """None for a call that has work to do on its arguments' values before the plan can run."""
-    backend, _, problem, plan, resident = prepared
-    a, b, bias = call.a.array, call.b, call.options.bias and call.options.bias.array
-    assert plan is not None
-    if not a.on_host:
-        return Replay(backend, problem, plan, terms, a, b, bias, result) if resident else None
-    if backend.device != "cpu" or not problem.result.shape:
-        return None
-    on_host = cast(HostPlan, plan)
-    if bare:
-        storage = b._variants[problem.layout] if isinstance(b, Packed) else None
-        return on_host.bind(storage, terms.arrays, a.kind)
-    if not problem.packed and problem.mode is not Mode.EXACT and (problem.block or problem.b_shifted):
-        return None  # these parameters are packed at each call, as `b` is
-    if bias and not constant:
-        if not bias.spec.dtype.is_float or terms.arrays.get("bias", bias) is not bias:
+def _prepare(call: Call, backend: Backend) -> _Prepared:
+    with Scope().active():
+        problem, kernel, _, threads = choose(call, backend)
+        if is_host(backend):
+            plan = backend.plan(problem, kernel, threads)
+        else:
+            plan = ExactPlan(
+                backend, problem, None if problem.empty else backend.plan(problem, kernel, threads)
+            )
+    return _Prepared(plan, problem.epilogue, problem.layout)
+
+
+def _operands(
+    call: Call, backend: Backend, prepared: _Prepared, terms: Terms, like: Array | None
+) -> dict[str, Value]:
+    """By name, and on the back end's device."""
+    b, out, bias = call.b, call.out, call.options.bias
+    operands: dict[str, Value] = {
+        "a": _moved(backend, call.a.array, like),
+        "b": b._variants[prepared.layout]
+        if isinstance(b, Packed)
+        else Operand(_moved(backend, b.array, like), b.scaling),
+        **terms.arrays,
+    }
+    if bias:
+        operands["given_bias"] = bias.array
+    # A host `out` whose values do not matter is not sent: the result is copied into it afterwards.
+    if out is not None and (is_host(backend) or not out.on_host or call.accumulate):
+        operands["out"] = _moved(backend, out, like)
+    return operands
+
+
+def _delivered(call: Call, result: Array, epilogue: Epilogue, target: Any) -> Any:
+    """What the caller gets: its own `out`, or a result of the kind of `a`, where `a` lives."""
+    home = call.out or call.a.array
+    if home.on_host and not result.on_host:
+        fetched = result.to_host()  # a device may hold a type as its bits
+        result = fetched._replace(spec=fetched.spec._replace(dtype=epilogue.result))
+        if call.out is not None:
+            call.out.numpy()[...] = result.numpy()
+    if call.out is None:
+        return export(result, home.kind)
+    note_written(target)
+    return target
+
+
+def _picking_layout(shortcut: Callable[..., Any], index: int, layout: Hashable) -> Callable[..., Any]:
+    def picking(*handles: Any) -> Any:
+        storage = handles[index].get(layout)
+        return storage and shortcut(*handles[:index], storage, *handles[index + 1 :])
+
+    return picking
+
+
+def _wrapping(shortcut: Callable[..., Any], writes: bool, scaling: Scaling | None) -> Callable[..., Any]:
+    """If it `writes`, the caller's own `out` follows the handles."""
+
+    def wrapping(*handles: Any) -> Any:
+        result = shortcut(*handles[:-1]) if writes else shortcut(*handles)
+        if result is None:
             return None
-        terms = terms._replace(arrays={name: term for name, term in terms.arrays.items() if name != "bias"})
-    if not constant and sum(term.handle.size for term in terms.arrays.values()) > _MOST_TERMS_REPLAYED:
-        return None
-    return HostReplay(problem, on_host, terms, a.kind)
-
-
-def _with_scaling(shortcut: Callable[..., Any], scaling: Scaling | None) -> Callable[..., Any]:
-    """Shortcuts give bare arrays, which a requantising call has to wrap."""
-    if scaling is None:
-        return shortcut
-
-    def wrapping(*arguments: Any) -> Any:
-        result = shortcut(*arguments)
-        return None if result is None else quantized_result(result, scaling)
+        if writes:
+            note_written(result := handles[-1])
+        return result if scaling is None else quantized_result(result, scaling)
 
     return wrapping
 
 
-def _first_on_device(call: Call) -> Array | None:
-    return next((array for array in call.arrays().values() if not array.on_host), None)
-
-
 def _moved(backend: Backend, array: Array, like: Array | None) -> Array:
-    return backend.copy(array, like) if array.on_host and backend.device != "cpu" else array
+    return backend.copy(array, like) if array.on_host and not is_host(backend) else array
 
 
-def _separated(backend: Backend, call: Call, out: Array, like: Array | None) -> Call | None:
-    """The call with a copy of one input that `out` overlaps; None if there is no such input."""
+def _separated(backend: Backend, call: Call, out: Array, like: Array | None) -> Call:
+    """The call with a copy of each input that `out` overlaps."""
 
     def clashes(array: Array) -> bool:
         return array.on_host == out.on_host and backend.overlaps(array, out)
 
     a, b, bias = call.a, call.b, call.options.bias
     if clashes(a.array):
-        return call._replace(a=a._replace(array=backend.copy(a.array, like)._replace(kind=a.array.kind)))
+        call = call._replace(
+            a=a._replace(array=backend.copy(a.array, like)._replace(kind=a.array.kind)), copied=True
+        )
     if isinstance(b, Operand) and clashes(b.array):
-        return call._replace(b=b._replace(array=backend.copy(b.array, like)))
+        call = call._replace(b=b._replace(array=backend.copy(b.array, like)), copied=True)
     if bias is not None and clashes(bias.array):
         bias = bias._replace(array=backend.copy(bias.array, like))
-        return call._replace(options=call.options._replace(bias=bias))
-    return None
-
-
-def _fetched(result: Array, problem: Problem) -> Array:
-    """A host copy of a dense result, which a device may hold as the bits of its type."""
-    fetched = result.to_host()
-    return fetched._replace(spec=fetched.spec._replace(dtype=problem.out.dtype))
+        call = call._replace(options=call.options._replace(bias=bias), copied=True)
+    return call

@@ -5,7 +5,10 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+from ..core.arrays import Spec
 from ..core.geometry import Window
+from ..core.quantized import Scaling
+from ..core.sizes import ceil_div, largest
 
 Pair = tuple[int, int]
 _LARGEST = 1 << 24  # keeps every offset that a kernel derives from the geometry far inside int64
@@ -25,17 +28,37 @@ class Convolution(NamedTuple):
             taps, _read_pair(stride, "stride", 1), _read_pair(dilation, "dilation", 1), _read_padding(padding)
         )
 
+    def is_pointwise(self, scaling: Scaling | None) -> bool:
+        """Whether it is a plain product of the pixels that it visits."""
+        unpadded = self.padding in (None, ((0, 0), (0, 0)))
+        uniform = scaling is None or scaling.scale.size == scaling.zero_point.size == 1
+        return self.taps == (1, 1) and unpadded and (self.stride == (1, 1) or uniform)
+
+    def over(self, x: Spec, scaling: Scaling | None) -> tuple[Spec, Window | None]:
+        """The input as the product sees it, and the window through which it is read."""
+        window = self.window(x.shape[1:3])
+        if not self.is_pointwise(scaling):
+            return x, window
+        (images, _, _, channels), (outer, down, across, inner) = x.shape, x.strides
+        strides = outer, down * self.stride[0], across * self.stride[1], inner
+        return x._replace(shape=(images, *window.output, channels), strides=strides), None
+
     def window(self, size: tuple[int, ...]) -> Window:
         (top, height), (left, width) = (self._along(axis, size[axis]) for axis in (0, 1))
         return Window(self.taps, self.stride, self.dilation, (top, left), (height, width))
 
+    def fits(self, size: tuple[int, ...]) -> bool:
+        return self.padding is None or all(size[i] + sum(self.padding[i]) >= self._reach(i) for i in (0, 1))
+
+    def _reach(self, axis: int) -> int:
+        return (self.taps[axis] - 1) * self.dilation[axis] + 1
+
     def _along(self, axis: int, size: int) -> Pair:
         """The padding before the input, and the number of outputs."""
-        reach = (self.taps[axis] - 1) * self.dilation[axis] + 1
-        stride = self.stride[axis]
+        reach, stride = self._reach(axis), self.stride[axis]
         if self.padding is None:
-            outputs = -(-size // stride)
-            return max((outputs - 1) * stride + reach - size, 0) // 2, outputs
+            outputs = ceil_div(size, stride)
+            return largest((outputs - 1) * stride + reach - size, 0) // 2, outputs
         padded = size + sum(self.padding[axis])
         if padded < reach:
             raise ValueError(

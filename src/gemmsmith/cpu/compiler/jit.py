@@ -17,10 +17,10 @@ from .isa import Isa
 _PASSES = ("sroa", "simplify_cfg", "instruction_combine")
 _TARGET_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
-_loaded: dict[Unit, dict[str, int]] = {}
+_loaded: dict[Generator, dict[str, int]] = {}
 
 
-class Unit(Protocol):
+class Generator(Protocol):
     """A frozen description of one module. Its `repr` must cover all that the module's code depends on."""
 
     @property
@@ -34,60 +34,60 @@ class Unit(Protocol):
     def __hash__(self) -> int: ...
 
 
-def load(unit: Unit) -> dict[str, int]:
-    """The addresses of the unit's exported functions. It is compiled once, then read from the disk cache."""
-    addresses = _loaded.get(unit)
+def load(generator: Generator) -> dict[str, int]:
+    """The addresses of the exported functions. They are compiled once, then read from the disk cache."""
+    addresses = _loaded.get(generator)
     if addresses is None:
         with fork.lock:  # LLVM is not thread-safe
-            addresses = _loaded.get(unit) or _loaded.setdefault(unit, _link(unit))
+            addresses = _loaded.get(generator) or _loaded.setdefault(generator, _link(generator))
     return addresses
 
 
-def assembly_of(unit: Unit) -> str:
+def assembly_of(generator: Generator) -> str:
     with fork.lock:
-        machine = _target(unit.isa)
+        machine = _target(generator.isa)
         machine.set_asm_verbosity(True)  # so that spills are marked
-        text: str = machine.emit_assembly(_optimised(_ir(unit), unit.isa))
+        text: str = machine.emit_assembly(_optimised(_ir(generator), generator.isa))
     return text
 
 
-def object_code(unit: Unit) -> bytes:
+def object_code(generator: Generator) -> bytes:
     with fork.lock:
-        code: bytes = _target(unit.isa).emit_object(_optimised(_ir(unit), unit.isa))
+        code: bytes = _target(generator.isa).emit_object(_optimised(_ir(generator), generator.isa))
     return code
 
 
-def _link(unit: Unit) -> dict[str, int]:
-    builder = _llvm().JITLibraryBuilder().add_object_img(_cached_code(unit)).add_current_process()
-    for name in unit.exports:
+def _link(generator: Generator) -> dict[str, int]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_cached_code(generator)).add_current_process()
+    for name in generator.exports:
         builder.export_symbol(name)
-    library = builder.link(_linker(), f"unit{len(_loaded)}-{os.urandom(4).hex()}")
-    addresses = {name: library[name] for name in unit.exports}
+    library = builder.link(_linker(), f"module{len(_loaded)}-{os.urandom(4).hex()}")
+    addresses = {name: library[name] for name in generator.exports}
     library.detach()  # never unloaded: a worker may still be in this code when the interpreter exits
     return addresses
 
 
-def _cached_code(unit: Unit) -> bytes:
-    """Object code is filed under a digest of its IR, and that digest under the unit and the package's source.
+def _cached_code(generator: Generator) -> bytes:
+    """Object code is filed under a digest of its IR, and that digest under the generator and our source.
 
     So a warm start generates nothing, and a change to the source recompiles only the kernels that it alters.
     """
-    shortcut = code_cache.Entry("cpu", code_cache.generator_version(_tools()), repr(unit))
+    shortcut = code_cache.Entry("cpu", code_cache.generator_version(_tools()), repr(generator))
     if (digest := shortcut.read()) and (code := code_cache.Entry("cpu", digest, _tools()).read()):
         return code
-    ir = _ir(unit)
-    digest = hashlib.sha256(f"{unit.isa.features} {ir}".encode()).digest()
+    ir = _ir(generator)
+    digest = hashlib.sha256(f"{generator.isa.features} {ir}".encode()).digest()
     entry = code_cache.Entry("cpu", digest, _tools())
     if (code := entry.read()) is None:
-        code = _target(unit.isa).emit_object(_optimised(ir, unit.isa))
+        code = _target(generator.isa).emit_object(_optimised(ir, generator.isa))
         entry.write(code)
     shortcut.write(digest)
     return code
 
 
-def _ir(unit: Unit) -> str:
-    module = Module(unit.isa.attributes)
-    unit.build(module)
+def _ir(generator: Generator) -> str:
+    module = Module(generator.isa.attributes)
+    generator.build(module)
     return str(module)
 
 

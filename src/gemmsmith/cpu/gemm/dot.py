@@ -69,7 +69,7 @@ class Dots:
                     source = start // lanes
                     pair = totals[source], totals[min(source + 1, len(totals) - 1)]
                     value = shuffle(*pair, range(start % lanes, start % lanes + self.columns))
-                    target = work.sums + (work.job.sums_stride * row + first * size)
+                    target = work.sums + (work.job.scratch.sums_stride * row + first * size)
                     # Adding zero also clears a zero's sign, which could depend on the alignment.
                     target.store(value + select(work.resume != 0, target.load(value.type), 0.0))
         return function
@@ -94,7 +94,7 @@ class Dots:
             head = self._unaligned_head(work, rows[0], columns[0])
             with when(head > 0):
                 step(head - lanes, functools.partial(load_masked, mask=~first_lanes(lanes - head, lanes)))
-        per_line, distance = max(lanes, CACHE_LINE // self.element.itemsize), work.job.prefetch_distance
+        per_line, distance = max(lanes, CACHE_LINE // self.element.itemsize), work.job.prefetch.distance
         lines, vectors = (head + round_down(depth - head, unit) for unit in (per_line, lanes))
         with loop(head, lines, per_line) as k:
             with when(distance != 0) if self.isa.switches_prefetches else nullcontext():

@@ -28,7 +28,7 @@ class Interleaving(NamedTuple):
     def apply(self, isa: Isa, work: Work, row_bytes: Value) -> None:
         """Rows that complete the last group hold anything, and reach only sums that are dropped."""
         side = min(self.rows, isa.vector_bytes // self.unit_bytes)
-        type, stride = Type("unsigned", 8 * self.unit_bytes) * side, work.job.staged_stride
+        type, stride = Type("unsigned", 8 * self.unit_bytes) * side, work.job.scratch.staged_stride
 
         def piece(square: Value, row: Value, unit: Value) -> list[Value]:
             return [square + ((row + i) * stride + unit * self.unit_bytes) for i in range(side)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ...core import dtypes
 from ...core.dtypes import (
@@ -25,17 +25,12 @@ from ...core.problem import Problem
 from ...core.quantized import BLOCK_UNIT
 from ...core.rules import Mode
 from ..compiler.isa import Isa
-from .layout import Layout
+from .layout import PanelLayout
+from .methods import METHODS, Method
 from .multipliers import BlockwiseMultiplyAdd, Multiplier, MultiplyAdd
 
-# hybrid       A in place where its type and strides allow; B packed, and widened in registers
-# interleaved  A always staged; narrow B widened into scratch first
-# gemv         as hybrid, for few rows: wide, and prefetching B, which it reads once
-# direct       as hybrid, with B in place
-# gemv_direct  B in place, a few of its rows at a time
-# dot          A and B in place, with vectors along K; a B of few columns is transposed if need be
-Method = Literal["hybrid", "interleaved", "gemv", "direct", "gemv_direct", "dot"]
-Tiles = Mapping[Method, Sequence[tuple[int, int]]]  # rows × vectors; for `dot`, rows × columns
+# By the method's name: rows × vectors, or for a method along K, rows × columns.
+Tiles = Mapping[str, Sequence[tuple[int, int]]]
 
 _FEW_COLUMNS = 8
 _NUMBERS = dtypes.ALL - NIBBLES
@@ -47,18 +42,14 @@ class CpuKernel(Kernel):
     multiplier: Multiplier
     rows: int
     vectors: int
-    layout: Layout
+    layout: PanelLayout
     stores: frozenset[DType]  # weights of these types may be packed for it
-
-    @property
-    def reads_b_in_place(self) -> bool:
-        return self.method in ("direct", "gemv_direct")
 
     def packs(self, problem: Problem) -> bool:
         """Whether it packs B as it goes."""
-        if problem.packed or self.reads_b_in_place:
+        if problem.packed or self.method.b_in_place:
             return False
-        return self.method != "dot" or not _has_contiguous_columns(problem)
+        return not self.method.along_k or not _has_contiguous_columns(problem)
 
 
 class Family(NamedTuple):
@@ -66,7 +57,7 @@ class Family(NamedTuple):
 
     tag: str
     multiplier: Multiplier
-    layout: Layout
+    layout: PanelLayout
     types: tuple[Types, ...]
     stores: frozenset[DType]
     capabilities: frozenset[Capability] = frozenset()
@@ -78,8 +69,8 @@ class Family(NamedTuple):
             for rows, vectors in shapes:
                 yield self.kernel(method, rows, vectors)
 
-    def kernel(self, method: Method, rows: int, vectors: int, tile_name: str = "") -> CpuKernel:
-        multiplier, element = self.multiplier, self.layout.element
+    def kernel(self, name: str, rows: int, vectors: int, tile_name: str = "") -> CpuKernel:
+        method, multiplier, element = METHODS[name], self.multiplier, self.layout.element
         capabilities = FORMULA | self.capabilities | {Capability.PLAIN_B}
         if self.types[0].mode is Mode.INTEGER:
             capabilities -= {Capability.REQUANTIZE}
@@ -87,21 +78,21 @@ class Family(NamedTuple):
         arithmetic = (
             self.arithmetic if self.arithmetic == "exact" else f"{multiplier.isa.name} {self.arithmetic}"
         )
-        if method == "dot":
-            layout, columns, arithmetic = Layout(element, 1), vectors, f"{arithmetic} along K"
-        elif method in ("direct", "gemv_direct"):
-            layout = Layout(element, multiplier.lanes)
-            arithmetic += ", in short blocks" if method == "gemv_direct" else ""
-        if method in ("direct", "gemv_direct"):
+        if method.along_k:
+            layout, columns, arithmetic = PanelLayout(element, 1), vectors, f"{arithmetic} along K"
+        elif method.b_in_place:
+            layout = PanelLayout(element, multiplier.lanes)
+            arithmetic += ", in short blocks" if method.sweeps else ""
+        if method.b_in_place:
             requirement = _contiguous_rows(element)
         else:
             capabilities |= {Capability.PACKED_B}
             if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
                 capabilities |= {Capability.INDIRECT}
-            requirement = _contiguous_columns(layout) if method == "dot" else _packed_as(layout)
-        if method in ("direct", "gemv_direct", "dot"):
+            requirement = _contiguous_columns(layout) if method.along_k else _packed_as(layout)
+        if method.b_in_place or method.along_k:
             types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
-        if method == "dot":  # packing may have rounded to this element
+        if method.along_k:  # packing may have rounded to this element
             types += tuple(t for t in self.types if t.fast_math)
         return CpuKernel(
             name=f"{multiplier.isa.name}_{method}_{self.tag}_{tile_name or f'{rows}x{columns}'}",
@@ -112,7 +103,7 @@ class Family(NamedTuple):
             tile=(
                 rows,
                 columns,
-                max(layout.group, multiplier.lanes if method == "dot" else multiplier.depth),
+                max(layout.group, multiplier.lanes if method.along_k else multiplier.depth),
             ),
             method=method,
             multiplier=multiplier,
@@ -123,9 +114,9 @@ class Family(NamedTuple):
         )
 
 
-def _packed_as(layout: Layout) -> Requirement:
+def _packed_as(layout: PanelLayout) -> Requirement:
     def holds(problem: Problem) -> bool:
-        return not isinstance(problem.layout, Layout) or problem.layout.serves(layout)
+        return not isinstance(problem.layout, PanelLayout) or problem.layout.serves(layout)
 
     return Requirement(f"b packed as {layout}", holds)
 
@@ -136,7 +127,7 @@ def _contiguous_rows(element: DType) -> Requirement:
     )
 
 
-def _contiguous_columns(layout: Layout) -> Requirement:
+def _contiguous_columns(layout: PanelLayout) -> Requirement:
     def holds(problem: Problem) -> bool:
         if problem.packed:
             return problem.layout == layout
@@ -170,12 +161,12 @@ def integers(isa: Isa, sums: DType) -> Family:
     return Family(sums.tag, multiplier, multiplier.native, types, same_size, arithmetic="exact")
 
 
-def half_weights(multiplier: Multiplier, element: DType, layout: Layout | None = None) -> Family:
+def half_weights(multiplier: Multiplier, element: DType, layout: PanelLayout | None = None) -> Family:
     """16-bit weights, widened to float32."""
     types = [Types(Mode.FLOAT, FLOATS | BYTES, _only(element), _only(FLOAT32))]
     if element is BFLOAT16:
         types.append(Types(Mode.FLOAT, FLOATS | BYTES, _only(FLOAT32), _only(FLOAT32), fast_math=True))
-    layout = layout or Layout(element, multiplier.lanes, 1 if element is FLOAT16 else 2)
+    layout = layout or PanelLayout(element, multiplier.lanes, 1 if element is FLOAT16 else 2)
     return Family(
         element.tag, multiplier, layout, tuple(types), _only(element), requirements=(_ROUNDED_ALREADY,)
     )
@@ -186,7 +177,7 @@ _ROUNDED_ALREADY = Requirement(
 )
 
 
-def bfloat16_products(multiplier: Multiplier, layout: Layout) -> Family:
+def bfloat16_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     """An instruction that multiplies bfloat16, which also serves float32 under `fast_math`."""
     either, sums = _only(BFLOAT16, FLOAT32), _only(FLOAT32)
     types = (
@@ -196,16 +187,16 @@ def bfloat16_products(multiplier: Multiplier, layout: Layout) -> Family:
     return Family("bf16bf16", multiplier, layout, types, _only(BFLOAT16), arithmetic="bfloat16 products")
 
 
-def narrow_layout(lanes: int, bits: int) -> Layout:
+def narrow_layout(lanes: int, bits: int) -> PanelLayout:
     """One 32-bit word per column, which suits dot-product instructions and shifts alike."""
-    return Layout(INT8, lanes, 4) if bits == 8 else Layout(UINT4, lanes, 8)
+    return PanelLayout(INT8, lanes, 4) if bits == 8 else PanelLayout(UINT4, lanes, 8)
 
 
-def _narrow_types(layout: Layout) -> frozenset[DType]:
+def _narrow_types(layout: PanelLayout) -> frozenset[DType]:
     return BYTES if layout.element.bits == 8 else NIBBLES
 
 
-def quantized_weights(multiplier: Multiplier, layout: Layout) -> Family:
+def quantized_weights(multiplier: Multiplier, layout: PanelLayout) -> Family:
     """8- or 4-bit weights widened to float32. A quantised `a` against block scales is widened too."""
     weights, sums = _narrow_types(layout), _only(FLOAT32)
     types = (Types(Mode.WEIGHTS, FLOATS, weights, sums), Types(Mode.BLOCKS, BYTES, weights, sums))
@@ -219,7 +210,7 @@ def quantized_weights(multiplier: Multiplier, layout: Layout) -> Family:
     )
 
 
-def exact_products(multiplier: Multiplier, layout: Layout) -> Family:
+def exact_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     """8-bit `a`, or a float one quantised by rows, against 8- or 4-bit weights."""
     weights = _narrow_types(layout)
     types = (Types(Mode.EXACT, BYTES | FLOATS, weights, _only(INT32)),)
@@ -228,7 +219,7 @@ def exact_products(multiplier: Multiplier, layout: Layout) -> Family:
     return Family(tag, multiplier, layout, types, weights, capabilities, arithmetic="exact")
 
 
-def block_products(multiplier: Multiplier, layout: Layout) -> Family:
+def block_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     """A float `a` quantised on the fly, with a scale for each block."""
     weights = _narrow_types(layout)
     types = (Types(Mode.BLOCKS, FLOATS, weights, _only(FLOAT32)),)

@@ -16,7 +16,7 @@ from ..host.memory import CACHE_LINE
 SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
 
 
-class Layout(NamedTuple):
+class PanelLayout(NamedTuple):
     """In a unit of 4-bit values, byte j holds value j in its low half and j + group/2 in its high half."""
 
     element: DType
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         size = round_up(self.padded_depth(depth) * self.bytes_per_k, CACHE_LINE)
         return size | CACHE_LINE if size >= 64 * CACHE_LINE else size
 
-    def serves(self, wanted: Layout) -> bool:
+    def serves(self, wanted: PanelLayout) -> bool:
         return self[:3] == wanted[:3] and self.depth_unit % wanted.depth_unit == 0
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ class Format(NamedTuple):
     `scaled`, then `width` zero points of one byte, in `dtype`'s own sign, if `shifted`.
     """
 
-    layout: Layout
+    layout: PanelLayout
     dtype: DType  # before packing, which may have flipped the top bit to change the sign
     scaled: bool = False
     shifted: bool = False

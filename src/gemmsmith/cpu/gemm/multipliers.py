@@ -27,7 +27,7 @@ from ..compiler.isa import Isa
 from ..compiler.vectors import convert, storage_type
 from ..host.memory import CACHE_LINE
 from .interleave_a import Interleaving
-from .layout import Format, Layout
+from .layout import Format, PanelLayout
 from .tile import Parameters, Sums, Tile
 
 
@@ -48,7 +48,7 @@ class Multiplier:
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
-    in_registers: ClassVar[bool] = True  # its sums are; a tile unit keeps and stores them itself
+    in_registers: ClassVar[bool] = True  # its sums are; a matrix unit keeps and stores them itself
     exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
     attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
 
@@ -71,9 +71,9 @@ class Multiplier:
         return None
 
     @property
-    def native(self) -> Layout:
+    def native(self) -> PanelLayout:
         """The layout of weights that need no widening."""
-        return Layout(self.b, self.lanes, self.depth)
+        return PanelLayout(self.b, self.lanes, self.depth)
 
     def for_input(self, dtype: DType) -> Multiplier:
         """The variant for an `a` of this type, where the hardware has a choice of signs."""
@@ -201,7 +201,7 @@ class Multiplier:
         return widened * parameters.scales(vector) if parameters and scaled else widened
 
 
-def unit_type(layout: Layout) -> Type:
+def unit_type(layout: PanelLayout) -> Type:
     """A vector of stored units: elements if they stand alone, else words."""
     element = storage_type(layout.element) if layout.group == 1 else Type("signed", 8 * layout.unit_bytes)
     return element * layout.width

@@ -53,7 +53,7 @@ class _Stage:
         self._epilogue, self._total = output.epilogue, type_of(output.epilogue.total)
         self._sources = dict(output.terms)
         self._lanes = output.isa.lanes(FLOAT32)
-        self._sums, self._sums_stride = work.sums, work.job.sums_stride
+        self._sums, self._sums_stride = work.sums, work.job.scratch.sums_stride
         # The vector being emitted: its terms, its first column, its lanes, and how many of them are live.
         self._terms: dict[str, Value] = {}
         self._column = self._out = work.column
@@ -65,7 +65,7 @@ class _Stage:
         return value if value.type.lanes else value.splat(self._width)
 
     def scalar(self, name: str, dtype: DType) -> Value:
-        value: Value = getattr(self._work.job, name)
+        value: Value = getattr(self._work.job.scalars, name)
         return value.to(type_of(dtype))
 
     def previous(self) -> Value:
@@ -76,7 +76,7 @@ class _Stage:
         if epilogue.total is INT64 and self._output.sums is not INT64:
             self._add_into_int64()
         starts = {
-            name: work.term_matrix(name) if source.by_batch else work.operand(name)
+            name: work.term_matrix(name) if source.by_batch else work.job.term(name).start
             for name, source in self._sources.items()
         }
         # Several vectors at a time hide the latency of a long activation.
@@ -150,8 +150,8 @@ class _Stage:
     def _add_into_int64(self) -> None:
         """Add this block's int32 sums to the totals, which lie like them at twice the size."""
         work, job = self._work, self._work.job
-        place = self._sums.to(I64) - (work.address + job.sums_at).to(I64)
-        totals, stride = work.address + job.wide_at + place * 2, self._sums_stride * 2
+        place = self._sums.to(I64) - (work.address + job.scratch.sums_at).to(I64)
+        totals, stride = work.address + job.scratch.wide_at + place * 2, self._sums_stride * 2
         with loop(0, work.rows) as row, loop(0, work.columns, self._lanes) as offset:
             block = (self._sums + row * self._sums_stride + offset * 4).load(
                 type_of(self._output.sums) * self._lanes

@@ -34,7 +34,7 @@ from ..compiler.vectors import (
     storage_type,
     transpose,
 )
-from .layout import Format, Layout
+from .layout import Format, PanelLayout
 from .multipliers import Multiplier, unit_type
 from .records import Work
 from .stage_a import Placement, sum_within_words
@@ -51,7 +51,7 @@ class PackB:
     source: DType
     swapped: bool
     placement: Placement  # "rows" if N is contiguous, "columns" if K is, else "strided"
-    layout: Layout
+    layout: PanelLayout
     column_sums: bool
     exports: ClassVar[tuple[str, ...]] = ("pack_b",)
 

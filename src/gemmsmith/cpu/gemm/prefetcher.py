@@ -16,14 +16,14 @@ class Prefetcher:
     def __init__(self, work: Work, rows: Value, reads_a: Value) -> None:
         job = work.job
         self._work, self._upcoming = work, work.ahead
-        self._fetches_a = reads_a & (job.prefetch_a_distance != 0)
+        self._fetches_a = reads_a & (job.prefetch.a_distance != 0)
         self._stream, self._part, self._parts, self._part_bytes, self._step = (Variable(0) for _ in range(5))
-        with when((job.prefetch_streams > 0) & (self._upcoming != 0)):
+        with when((job.prefetch.streams > 0) & (self._upcoming != 0)):
             self._parts.set(
-                minimum(maximum(rows // (job.tile_rows * job.prefetch_streams), 1), job.prefetch_parts)
+                minimum(maximum(rows // (job.blocks.mr * job.prefetch.streams), 1), job.prefetch.parts)
             )
-            self._part_bytes.set(job.depth_block * job.b_bytes_per_k // self._parts.value)
-            self._step.set(job.prefetch_step // self._parts.value)
+            self._part_bytes.set(job.blocks.kc * job.weights.bytes_per_k // self._parts.value)
+            self._step.set(job.prefetch.step // self._parts.value)
 
     def next_share(self, row: Value) -> Value:
         """Where the tile that starts at `row` begins to fetch. It sets the steps in `work`."""
@@ -34,12 +34,12 @@ class Prefetcher:
         def pick(for_b: Value, for_a: Value, idle: Value | int) -> Value:
             return select(sharing, for_b, select(self._fetches_a, for_a, idle))
 
-        work.ahead_stride = pick(job.panel_stride, job.prefetch_a_stride, 0)
-        work.ahead_step = pick(self._step.value, job.prefetch_a_step, 0)
-        wraps = stream + 1 >= job.prefetch_streams
+        work.ahead_stride = pick(job.weights.panel_stride, job.prefetch.a_stride, 0)
+        work.ahead_step = pick(self._step.value, job.prefetch.a_step, 0)
+        wraps = stream + 1 >= job.prefetch.streams
         self._stream.set(select(wraps, 0, stream + 1))
         self._part.add(wraps.to(I64))
-        share = self._upcoming + stream * job.prefetch_stream_stride + part * self._part_bytes.value
-        next_rows = entry_of(work.address + job.source_table_at, row) + job.prefetch_a_distance
+        share = self._upcoming + stream * job.prefetch.stream_stride + part * self._part_bytes.value
+        next_rows = entry_of(work.address + job.scratch.source_table_at, row) + job.prefetch.a_distance
         # With nothing to fetch, the kernel's prefetches stand still on lines that are already in cache.
         return pick(share, next_rows, work.address)

@@ -1,37 +1,113 @@
-"""The structures that Python, the loop nest and the kernels share."""
+"""The structures that planning, the loop nest and the kernels share.
+
+Sizes count elements. Strides, and places in scratch, count bytes.
+"""
 
 from __future__ import annotations
 
 from ...core.terms import TERM_NAMES
-from ..compiler.ir import F64, I64, PTR, Field, Nested, Record, Value, Variable, loop
-
-# The arguments of a call, in order: each is an ndarray or None.
-OPERANDS = ("a", "b", "out", "task_range", "padding", "column_sums", "parameters", *TERM_NAMES)
+from ..compiler.ir import F64, PTR, Field, Nested, Record, Value
+from ..runtime.walks import Access
 
 
-class Walk(Record):
-    """`core.geometry.Walk`: the outermost stride, and the (size, stride) of other axes, innermost first."""
+class Code(Record):
+    """The functions that the nest calls, each with a `Work`. Null stands for one that is not needed."""
 
     fixed = True
-    stride = Field()
-    inner_count = Field()
-    inner = Field(PTR)
-
-    def offset(self, index: Value) -> Value:
-        total, rest = Variable(0), Variable(index)
-        with loop(0, self.inner_count) as axis:
-            size, stride = ((self.inner + (axis * 16 + part)).load(I64) for part in (0, 8))
-            total.add(rest.value % size * stride)
-            rest.set(rest.value // size)
-        offset: Value = total.value + rest.value * self.stride
-        return offset
+    multiply = Field(PTR)
+    finish = Field(PTR)  # null if `multiply` stores the result itself
+    stage_a = Field(PTR)
+    pack_b = Field(PTR)
+    expand_b = Field(PTR)
+    enter = Field(PTR)  # around a thread's tasks, to set up a matrix unit and to release it
+    leave = Field(PTR)
 
 
-class Access(Record):
+class Tasks(Record):
+    """How the result is cut into tasks."""
+
     fixed = True
-    batch = Nested(Walk)
-    rows = Nested(Walk)
-    step = Field()
+    task_batches = Field()  # in one task
+    row_tasks = Field()
+    column_tasks = Field()
+    rows_first = Field()  # consecutive tasks share their columns, rather than their rows
+    tiny_batches = Field()  # each batch needs only `multiply`, and lies a fixed stride from the last
+
+
+class Blocks(Record):
+    """How a task is cut to fit the registers and the caches."""
+
+    fixed = True
+    mr = Field()  # rows of a tile
+    row_unit = Field()  # a tile's height varies in steps of this
+    nr = Field()  # columns of a tile
+    kc = Field()
+    nc = Field()  # columns of B that stay in L2 while the rows pass
+    span = Field()  # columns that are finished together, while their sums are in L1
+    stage_rows = Field()  # rows of A that are staged together
+    wide = Field()  # `finish` adds up the blocks of K, in int64
+
+
+class Weights(Record):
+    """Where B's panels lie, as the caller holds them, and what lies beside them."""
+
+    fixed = True
+    panel_shift = Field()  # log₂ of the columns in a panel
+    panel_stride = Field()
+    bytes_per_k = Field()
+    column_sums = Field(PTR)
+    sums_batch_stride = Field()
+    parameters = Field(PTR)  # block scales and zero points
+    block = Field()  # values of k that share a parameter record
+    parameter_stride = Field()  # between panels
+    parameter_batch_stride = Field()
+
+
+class Prefetch(Record):
+    """What the microkernel fetches ahead. Zero always means nothing."""
+
+    fixed = True
+    # The next block of B, as `streams` runs that the tiles of rows share out.
+    streams = Field(default=0)
+    stream_stride = Field(default=0)
+    parts = Field(default=0)  # the most tiles that may share one stream
+    step = Field(default=0)  # bytes of a stream for each pass of the inner loop
+    # The next tile's rows of A.
+    a_distance = Field(default=0)
+    a_step = Field(default=0)  # for each pass of the inner loop
+    a_stride = Field(default=0)  # for each panel
+    # The tile's own lines of the result: all before it multiplies, or some rows in each pass.
+    out = Field(default=0)
+    out_rows = Field(default=0)
+    # B itself, for a kernel that reads it once.
+    distance = Field(default=0)
+    every_line = Field(default=0)  # and into L1 too; otherwise the hardware fills the gaps
+    parameter_distance = Field(default=0)
+
+
+class Scratch(Record):
+    """Where each buffer lies in a thread's scratch, and how it is arranged."""
+
+    fixed = True
+    source_table_at = Field()
+    staged_table_at = Field()
+    out_table_at = Field()
+    table_stride = Field()  # between the row pointers of consecutive segments
+    patches_at = Field()
+    row_sums_at = Field()
+    row_scales_at = Field()
+    column_sums_at = Field()
+    staged_at = Field()
+    staged_stride = Field()
+    staged_block_stride = Field()  # between blocks of K; 0 if each overwrites the last
+    packed_at = Field()
+    packed_stride = Field()  # between panels
+    expanded_at = Field()
+    expanded_stride = Field()
+    sums_at = Field()
+    sums_stride = Field()
+    sums_advance = Field()  # from one span's sums to the next; 0 if K is a single block
+    wide_at = Field()
 
 
 class Extent(Record):
@@ -47,109 +123,62 @@ class Extent(Record):
     step = Field()  # bytes between pixels
 
 
-class Job(Record):
-    """All that a plan fixes. Sizes count elements, and strides and places in scratch count bytes."""
+class Window(Record):
+    """A convolution's way through its input."""
 
     fixed = True
-    threads = Field()
-    tasks = Field()
-    releases_gil = Field()
-    pool = Field(PTR)
-    none = Field(PTR)  # the Python object
-    openmp_parallel = Field(PTR)  # null to use our own pool
-    openmp_thread = Field(PTR)
-    openmp_team = Field()
-
-    multiply = Field(PTR)  # null for a job that only packs B, into `out`
-    finish = Field(PTR)  # null if `multiply` stores the result itself
-    stage_a = Field(PTR)  # each of these is null if not needed
-    pack_b = Field(PTR)
-    expand_b = Field(PTR)
-    enter = Field(PTR)
-    leave = Field(PTR)
-
-    batches = Field()
-    m = Field()
-    n = Field()
-    k = Field()
-    shortfall = Field()  # of the last batch's K; see `slabs`
-    a = Nested(Access)
-    b = Nested(Access)
-    out = Nested(Access)
-    terms = Nested(Access, len(TERM_NAMES))
-
-    task_batches = Field()
-    row_tasks = Field()
-    column_tasks = Field()
-    rows_first = Field()  # consecutive tasks share their columns, rather than their rows
-    tile_rows = Field()
-    row_unit = Field()
-    tile_columns = Field()
-    depth_block = Field()
-    chunk = Field()  # columns of B that stay in cache while the rows pass
-    span = Field()  # columns that are finished together, while their sums are in L1
-    stage_rows = Field()
-    tiny_batches = Field()  # each is a few calls of `multiply` and nothing else, a fixed stride from the last
-    wide = Field()  # `finish` adds up the blocks of K, in int64
-
-    panel_shift = Field()  # log₂ of the columns in a panel
-    panel_stride = Field()  # of B as the caller holds it
-    b_bytes_per_k = Field()
-    packed_stride = Field()  # between panels in scratch
-    expanded_stride = Field()
-    block = Field()  # values of k that share a parameter record
-    parameter_stride = Field()  # between panels
-    parameter_batch_stride = Field()
-    sums_batch_stride = Field()
-
-    prefetch_streams = Field()  # panels per tile, each of which some row tiles fetch ahead; 0 for none
-    prefetch_stream_stride = Field()
-    prefetch_parts = Field()  # the most row tiles that may share one stream
-    prefetch_step = Field()  # bytes of a panel that one pass of the inner loop consumes
-    prefetch_a_distance = Field()  # from a tile's first row of A to the next tile's; 0 not to fetch those
-    prefetch_a_step = Field()  # for each pass of the inner loop
-    prefetch_a_stride = Field()  # for each panel
-    prefetch_out = Field()  # a tile asks for its lines of the result before it multiplies
-    prefetch_out_rows = Field()  # of the result in each pass, for a kernel that fetches them
-    prefetch_distance = Field()  # for a kernel that streams B
-    prefetch_every_line = Field()  # and into L1 too; otherwise the hardware fills the gaps
-    parameter_distance = Field()
-
-    a_itemsize = Field()
-    staged_stride = Field()
-    staged_block_stride = Field()  # between blocks of K; 0 if each overwrites the last
-    sums_stride = Field()
-    sums_advance = Field()  # from one span's sums to the next; 0 if K is a single block
-
-    segments = Field()  # runs of K that are contiguous in A: one, or one per filter tap or row of taps
-    run = Field()
-    table_stride = Field()  # between the row pointers of consecutive segments
-    image_stride = Field()  # the rest is for convolutions only
+    merged_taps = Field()  # horizontal taps in a segment; 0 if there is no window
+    image_stride = Field()
     vertical = Nested(Extent)
     horizontal = Nested(Extent)
-    merged_taps = Field()  # horizontal taps in a segment; 0 if there is no window
+    padding = Field(PTR)  # a segment of zero points
 
-    source_table_at = Field()
-    staged_table_at = Field()
-    out_table_at = Field()
-    patches_at = Field()
-    row_sums_at = Field()
-    row_scales_at = Field()
-    column_sums_at = Field()
-    staged_at = Field()
-    packed_at = Field()
-    expanded_at = Field()
-    sums_at = Field()
-    wide_at = Field()
 
+class Scalars(Record):
+    """`core.epilogue.Scalars`."""
+
+    fixed = True
     alpha = Field(F64)
     beta = Field(F64)
     first = Field(F64)
     second = Field(F64)
     out_zero = Field()
-    fused_scale = Field()  # the steps of an epilogue that `multiply` performs
-    fused_bias = Field()
-    fused_clamp = Field()
+
+
+class Fused(Record):
+    """The parts of the epilogue that `multiply` performs in registers."""
+
+    fixed = True
+    scale = Field()
+    bias = Field()
+    clamp = Field()
+
+
+class Job(Record):
+    """The record of a product's step."""
+
+    fixed = True
+    code = Nested(Code)
+    batches = Field()
+    m = Field()
+    n = Field()
+    k = Field()
+    shortfall = Field()  # of the last batch's K, when the batches are the parts of a split K
+    a_itemsize = Field()
+    segments = Field()  # runs of K that are contiguous in A: one, or one per filter tap or row of taps
+    run = Field()
+    split = Nested(Tasks)
+    blocks = Nested(Blocks)
+    weights = Nested(Weights)
+    prefetch = Nested(Prefetch)
+    scratch = Nested(Scratch)
+    scalars = Nested(Scalars)
+    fused = Nested(Fused)
+    a = Nested(Access)
+    b = Nested(Access)
+    out = Nested(Access)
+    terms = Nested(Access, len(TERM_NAMES))
+    window = Nested(Window)
 
     def term(self, name: str) -> Access:
         return Access(self.terms.read(TERM_NAMES.index(name) * Access.size, None), self.hoisted)
@@ -159,7 +188,6 @@ class Work(Record):
     """A thread's place in the loop nest, and so the arguments of all that it calls. Scratch follows it."""
 
     job_address = Field(PTR)
-    operands = Field(PTR)
     batch = Field()
     row = Field()  # the strip: up to a tile of rows, by up to a span of columns, by one block of K
     rows = Field()
@@ -187,19 +215,18 @@ class Work(Record):
     ahead_step = Field()
     ahead_stride = Field()
 
-    tabled = Field()  # which rows the tables and staged A hold, and which columns staged B holds
-    staged_b = Field()
+    # What the last task left in scratch, which the next may use again; −1 for nothing.
+    tabled = Field()  # batch · M + row, of the row pointers and staged A
+    staged_b = Field()  # batch · N + column, of packed or widened B
 
     @property
     def job(self) -> Job:
         return Job(self.job_address, self.hoisted)
 
-    def operand(self, name: str) -> Value:
-        return Record(self.operands, self.hoisted).read(8 * OPERANDS.index(name), PTR)
-
     def term_matrix(self, name: str) -> Value:
         """Where a term starts in this batch."""
-        start: Value = self.operand(name) + self.job.term(name).batch.offset(self.batch)
+        term = self.job.term(name)
+        start: Value = term.start + term.batch.offset(self.batch)
         return start
 
 

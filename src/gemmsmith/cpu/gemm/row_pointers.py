@@ -20,7 +20,8 @@ from ..compiler.ir import (
     select,
     when,
 )
-from .records import Extent, Walk, Work
+from ..runtime.walks import Walk
+from .records import Extent, Work
 
 
 def fill_rows(table: Value, start: Value, walk: Walk, first: Value, count: Value) -> None:
@@ -42,26 +43,24 @@ def fill_evenly(table: Value, start: Value, stride: Value, count: Value) -> None
 def fill_window(work: Work, table: Value, first: Value, count: Value) -> None:
     """A pointer for each segment and output pixel. Along a line of the output they are evenly spaced."""
     job = work.job
-    down, across = job.vertical, job.horizontal
-    patch = Variable(work.address + job.patches_at)
+    down, across = job.window.vertical, job.window.horizontal
+    patch = Variable(work.address + job.scratch.patches_at)
     with loop(first // across.outputs, (first + count - 1) // across.outputs + 1) as line:
         line_start = line * across.outputs
         start, stop = maximum(first - line_start, 0), minimum(first + count - line_start, across.outputs)
-        image = work.operand("a") + line // down.outputs * job.image_stride
+        image = job.a.start + line // down.outputs * job.window.image_stride
         entries, y = Variable(table + (line_start - first) * 8), line % down.outputs
-        with loop(0, down.taps) as tap_y, loop(0, across.taps, job.merged_taps) as tap_x:
+        with loop(0, down.taps) as tap_y, loop(0, across.taps, job.window.merged_taps) as tap_x:
             source = _input_at(down, y, tap_y)
             inside = (source >= 0) & (source < down.inputs)
             pixels = image + source * down.step
-            pixel = select(
-                inside, pixels + _input_at(across, start, tap_x) * across.step, work.operand("padding")
-            )
+            pixel = select(inside, pixels + _input_at(across, start, tap_x) * across.step, job.window.padding)
             fill_evenly(
                 entries.value + start * 8, pixel, select(inside, across.stride * across.step, 0), stop - start
             )
             with when(inside):
                 _mend_edges(work, entries.value, pixels, tap_x, start, stop, patch)
-            entries.add(job.table_stride)
+            entries.add(job.scratch.table_stride)
 
 
 def _mend_edges(
@@ -69,13 +68,13 @@ def _mend_edges(
 ) -> None:
     """Point segments that leave the image sideways at the padding row, or at a patch of both."""
     job = work.job
-    across, padding, run_bytes = job.horizontal, work.operand("padding"), job.run * job.a_itemsize
+    across, padding, run_bytes = job.window.horizontal, job.window.padding, job.run * job.a_itemsize
     x, direction, left_to_see = Variable(start), Variable(1), Variable(stop - start)
     with forever() as leave_if:
         leave_if(left_to_see.value == 0)
         left = _input_at(across, x.value, tap)
-        begin, end = maximum(left, 0), minimum(left + job.merged_taps, across.inputs)
-        with branch(end - begin == job.merged_taps) as (whole, cut):
+        begin, end = maximum(left, 0), minimum(left + job.window.merged_taps, across.inputs)
+        with branch(end - begin == job.window.merged_taps) as (whole, cut):
             with whole:  # so is everything up to the other edge: start again from there, or finish
                 leave_if(direction.value < 0)
                 x.set(stop - 1)

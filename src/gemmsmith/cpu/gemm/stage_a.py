@@ -274,7 +274,7 @@ class StageA:
 @contextmanager
 def _segments(work: Work, start: Value, length: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Each segment in part of K: its table, the values to skip and to take, and its distance from `start`."""
-    run, table_stride = work.job.run, work.job.table_stride
+    run, table_stride = work.job.run, work.job.scratch.table_stride
     with when(length > 0):
         first = start // run
         table = Variable(work.source_rows + first * table_stride)

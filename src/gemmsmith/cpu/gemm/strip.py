@@ -109,7 +109,7 @@ class Strip:
 def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
     """The lines then arrive while the tile multiplies, rather than while its stores wait."""
     work, step = tile.work, tile.work.job.out.step
-    with when((work.job.prefetch_out & work.last) != 0), loop(0, work.rows) as row:
+    with when((work.job.prefetch.out & work.last) != 0), loop(0, work.rows) as row:
         start = entry_of(work.out_rows, row) + tile.column * step
         for column in range(0, tile.vectors * multiplier.lanes, CACHE_LINE // multiplier.sums.itemsize):
             (start + step * column).prefetch(2)
@@ -124,7 +124,7 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
             for vector, total in enumerate(totals):
                 total.set(change(total.value, row, vector))
 
-    stride = work.job.sums_stride
+    stride = work.job.scratch.sums_stride
     kept = [tile.sums + stride * row for row in range(tile.rows)]
     with when(work.resume != 0):
         update(lambda total, row, vector: total + (kept[row] + vector * type.size).load(type))
@@ -153,19 +153,19 @@ def _finish_in_registers(
 ) -> None:
     """Scale, bias and clamp, with the same operations as `core.epilogue.finish` and so the same bits."""
     job, type = tile.work.job, like.type
-    with when(job.fused_scale != 0):
-        alpha = job.alpha.to(type.element).splat(type)
+    with when(job.fused.scale != 0):
+        alpha = job.scalars.alpha.to(type.element).splat(type)
         update(lambda total, *_: total * alpha)
-    with when(job.fused_bias != 0):
-        start = tile.work.operand("bias") + tile.column * type.element.size
+    with when(job.fused.bias != 0):
+        start = tile.work.job.term("bias").start + tile.column * type.element.size
         bias = [
             load_lanes(
                 tile.isa, start + vector * type.size, type, last_lanes if vector == tile.vectors - 1 else None
             )
             for vector in range(tile.vectors)
         ]
-        beta = job.beta.to(type.element).splat(type)
+        beta = job.scalars.beta.to(type.element).splat(type)
         update(lambda total, _, vector: intrinsic("fmuladd", bias[vector], beta, total))
-    with when(job.fused_clamp != 0):
-        low, high = (bound.to(type.element).splat(type) for bound in (job.first, job.second))
+    with when(job.fused.clamp != 0):
+        low, high = (bound.to(type.element).splat(type) for bound in (job.scalars.first, job.scalars.second))
         update(lambda total, *_: minimum(maximum(total, low), high))

@@ -20,9 +20,9 @@ def define_sweep(module: Module, multiplier: Multiplier, reading: Reading) -> Fu
     sums_type, width = type_of(multiplier.sums) * lanes, weights.layout.bytes_per_k
     with module.function("sweep", PTR, I64, attributes="noinline") as function:
         work, columns = Work(function.arguments[0], hoisted=True), function.arguments[1]
-        row, distance = entry_of(work.a_rows, 0) + work.a_offset, work.job.prefetch_distance
+        row, distance = entry_of(work.a_rows, 0) + work.a_offset, work.job.prefetch.distance
         factors = [multiplier.broadcast(row + k * multiplier.a.itemsize) for k in range(SWEPT_DEPTH)]
-        starts = [work.b + work.job.b_bytes_per_k * k for k in range(SWEPT_DEPTH)]
+        starts = [work.b + work.job.weights.bytes_per_k * k for k in range(SWEPT_DEPTH)]
         with loop(0, columns, _VECTORS * lanes, lands=True) as column:
             runs = [start + column * weights.layout.element.itemsize for start in starts]
             if reading.prefetch:

@@ -61,9 +61,9 @@ class Parameters:
 
     def __init__(self, work: Work, weights: Format, column: Value) -> None:
         job = work.job
-        self._weights, self._block, self._stride = weights, job.block, job.parameter_stride
-        self._distance = job.parameter_distance
-        matrix = work.operand("parameters") + work.batch * job.parameter_batch_stride
+        self._weights, self._block, self._stride = weights, job.weights.block, job.weights.parameter_stride
+        self._distance = job.prefetch.parameter_distance
+        matrix = work.job.weights.parameters + work.batch * job.weights.parameter_batch_stride
         panel = matrix + column // weights.layout.width * self._stride
         self._record = Variable(panel + work.k // self._block * weights.record_bytes)
         self._left = Variable(self._block - work.k % self._block)
@@ -111,19 +111,21 @@ class Tile:
     def __post_init__(self) -> None:
         weights = self.reading.weights
         self.parameters = Parameters(self.work, weights, self.column) if weights.record_bytes else None
-        self._bytes_per_k = self.work.job.b_bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
+        self._bytes_per_k = (
+            self.work.job.weights.bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
+        )
         self._ahead = Variable(self.ahead)
         self._a: list[Value] = []
         self._b = list(self.panels)
         self._first_row: Value | int = 0
         self.depth = self.work.depth  # of this block of K, or of as much as `along_k` should cover
-        self.staged_stride = self.work.job.staged_stride  # read here, outside the loop over K
+        self.staged_stride = self.work.job.scratch.staged_stride  # read here, outside the loop over K
 
     def single_row(self, row: Value) -> Tile:
         """One row, known only at run time, for storing its sums."""
         part = copy.copy(self)
         part.rows, part.clamp_rows, part._first_row = 1, False, row
-        part.sums = self.sums + row * self.work.job.sums_stride
+        part.sums = self.sums + row * self.work.job.scratch.sums_stride
         return part
 
     def row_entry(self, table: Value, row: int) -> Value:
@@ -163,7 +165,7 @@ class Tile:
             self._run(length, step, unroll, body, whole_pass)
             done.add(length)
             leave_if(done.value >= work.depth)
-            table.add(job.table_stride)
+            table.add(job.scratch.table_stride)
             skipped.set(0)
 
     def _run(self, depth: Value, step: int, unroll: int, body: Step, whole_pass: Step | None) -> None:
@@ -183,7 +185,7 @@ class Tile:
         if self.reading.prefetch == "shared":
             self._prefetch_share(depth)
         elif self.reading.prefetch == "streams" and (self.reading.direct or self.isa.switches_prefetches):
-            with when(self.work.job.prefetch_distance != 0):  # idle prefetches would take the loads' turns
+            with when(self.work.job.prefetch.distance != 0):  # idle prefetches would take the loads' turns
                 (self._prefetch_rows if self.reading.direct else self._prefetch_panels)(k, depth)
         elif self.reading.prefetch == "streams":
             self._prefetch_panels(k, depth)
@@ -203,7 +205,7 @@ class Tile:
     def _prefetch_rows(self, k: Value, depth: int) -> None:
         for row in range(depth):
             for line in range(0, self.vectors * self.reading.weights.layout.bytes_per_k, CACHE_LINE):
-                (self.b(0, k + row) + self.work.job.prefetch_distance + line).prefetch(2)
+                (self.b(0, k + row) + self.work.job.prefetch.distance + line).prefetch(2)
 
     def _prefetch_panels(self, k: Value, depth: int) -> None:
         job, weights = self.work.job, self.reading.weights
@@ -215,14 +217,14 @@ class Tile:
 
         spacing = 2 if weights.layout.element.bits <= 8 else _FLOAT_SPACING
         if self.isa.switches_prefetches:
-            with branch(job.prefetch_every_line != 0) as (densely, sparsely):
+            with branch(job.prefetch.every_line != 0) as (densely, sparsely):
                 with densely:
-                    fetch(job.prefetch_distance, 2)
+                    fetch(job.prefetch.distance, 2)
                     fetch(_L1_DISTANCE, 1)
                 with sparsely:  # and not into L1, which costs Zen a third of its memory bandwidth
-                    fetch(job.prefetch_distance, 2, spacing)
+                    fetch(job.prefetch.distance, 2, spacing)
         else:
-            fetch(job.prefetch_distance, 2, spacing)
+            fetch(job.prefetch.distance, 2, spacing)
         for vector in range(self.vectors if weights.scaled else 0):
             assert self.parameters is not None
             self.parameters.prefetch(vector)

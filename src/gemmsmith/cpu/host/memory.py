@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import platform
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.errors import UnsupportedError
 from . import system
 
 CACHE_LINE = 64
 PAGE = 4096
-_WORTH_ALIGNING = 32 << 10  # bytes; a smaller result is written in less time than aligning it takes
+WORTH_ALIGNING = 32 << 10  # bytes; a smaller result is written in less time than aligning it takes
 _HUGE_PAGE = 2 << 20
-
-
-def data_offset() -> int:
-    """Where an ndarray holds its data pointer, which generated code reads: just after the object header."""
-    probe = np.zeros(2)[1:]
-    if (
-        sys.implementation.name != "cpython"
-        or ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value != probe.ctypes.data
-    ):
-        raise UnsupportedError(
-            f"NumPy {np.__version__} on {sys.implementation.name} {platform.python_version()} lays out its "
-            "arrays in a way that gemmsmith does not know; use CPython, and upgrade gemmsmith"
-        )
-    return object.__basicsize__
 
 
 def _aligned(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int) -> NDArray[Any]:
@@ -41,13 +22,17 @@ def _aligned(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], alignmen
     return np.ndarray(shape, dtype, buffer, -address % alignment)
 
 
-def result_maker(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], NDArray[Any]]:
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As `np.empty`, but starting on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _WORTH_ALIGNING:
-        return functools.partial(np.empty, shape, dtype)
     if size >= 1 << 62:
-        raise MemoryError(f"a result of shape {shape} and type {dtype} is too large to allocate")
-    return lambda: _aligned(np.empty(size + CACHE_LINE, np.uint8), shape, dtype, CACHE_LINE)
+        raise MemoryError(f"an array of shape {shape} and type {dtype} is too large to allocate")
+    return _aligned(np.empty(size + CACHE_LINE, np.uint8), shape, dtype, CACHE_LINE)
+
+
+def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    small = math.prod(shape) * dtype.itemsize < WORTH_ALIGNING
+    return np.empty(shape, dtype) if small else aligned_array(shape, dtype)
 
 
 def zeroed_for_weights(size: int) -> NDArray[np.uint8]:

@@ -5,39 +5,18 @@ from __future__ import annotations
 import functools
 import operator
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from ...core.threads import Request, this_thread
 from . import system
 
 MOST_THREADS = 1024
 
 
-class _Request(threading.local):
-    """The count that was asked for, or 0. Cached calls carry it in their keys, so it must be quick to read.
-
-    The class holds the process's request, which a thread's own attribute hides inside `num_threads`.
-    """
-
-    requested = 0
-
-    def __init__(self) -> None:
-        self.blocks: dict[object, int] = {}  # coroutines on one thread may end theirs in any order
-
-    def follow_blocks(self) -> None:
-        if self.blocks:
-            self.requested = next(reversed(self.blocks.values()))
-        else:
-            del self.requested
-
-
-this_thread = _Request()
-
-
 def set_num_threads(n: int) -> None:
     """Use up to `n` threads for each CPU product, in the whole process. Results do not depend on it."""
-    _Request.requested = _read_count(n)
+    Request.requested = _read_count(n)
 
 
 def num_threads(n: int) -> AbstractContextManager[None]:
@@ -57,7 +36,7 @@ def change_count_in_force(count: int) -> None:
         this_thread.blocks[next(reversed(this_thread.blocks))] = count
         this_thread.follow_blocks()
     else:
-        _Request.requested = count
+        Request.requested = count
 
 
 @contextmanager

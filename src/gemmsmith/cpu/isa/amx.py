@@ -26,7 +26,7 @@ from ..compiler.ir import (
 )
 from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel
-from ..gemm.layout import Format, Layout
+from ..gemm.layout import Format, PanelLayout
 from ..gemm.multipliers import Multiplier
 from ..gemm.records import entry_of
 from ..gemm.tile import Sums, Tile
@@ -54,8 +54,8 @@ class TileProducts(Multiplier):
     exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
 
     @property
-    def native(self) -> Layout:
-        return Layout(self.b, self.lanes, 4 // self.b.itemsize)
+    def native(self) -> PanelLayout:
+        return PanelLayout(self.b, self.lanes, 4 // self.b.itemsize)
 
     def for_input(self, dtype: DType) -> Multiplier:
         return replace(self, a=dtype) if self.a in BYTES and dtype in BYTES else self
@@ -81,7 +81,11 @@ class TileProducts(Multiplier):
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
-        a_stride, sums_stride, dense = job.staged_stride, job.sums_stride, constant(I64, _ROW_BYTES)
+        a_stride, sums_stride, dense = (
+            job.scratch.staged_stride,
+            job.scratch.sums_stride,
+            constant(I64, _ROW_BYTES),
+        )
         places = {
             row * vectors + vector: tile.sums + sums_stride * (row * _ROWS) + vector * _ROW_BYTES
             for row in range(heights)
@@ -98,10 +102,10 @@ class TileProducts(Multiplier):
         work, fetched = tile.work, Variable(0)
         out_offset = tile.column * job.out.step
         out_reach = vectors * self.lanes * job.out.step - 1
-        row_step = select(work.last != 0, job.prefetch_out_rows, 0)
+        row_step = select(work.last != 0, job.prefetch.out_rows, 0)
 
         def prefetch() -> None:
-            """The tile unit outruns the stores of its results, unless their lines are on the way."""
+            """The matrix unit outruns the stores of its results, unless their lines are on the way."""
             with loop(fetched.value, minimum(fetched.value + row_step, work.rows)) as index:
                 start = entry_of(work.out_rows, index) + out_offset
                 start.prefetch(2)

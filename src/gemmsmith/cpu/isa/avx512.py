@@ -9,7 +9,7 @@ from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT
 from ..compiler.ir import F32, Value, call, constant
 from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel, Tiles
-from ..gemm.layout import Layout
+from ..gemm.layout import PanelLayout
 from ..gemm.pairs import PairProducts
 from ..host.machine import Cpu
 from .avx2 import AVX2
@@ -108,6 +108,6 @@ def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     dots = WordProducts(
         AVX512_BF16, FLOAT32, BFLOAT16, BFLOAT16, 2, cycles, "llvm.x86.avx512bf16.dpbf16ps.512"
     )
-    family = rows.bfloat16_products(dots, Layout(BFLOAT16, dots.lanes, 2))
+    family = rows.bfloat16_products(dots, PanelLayout(BFLOAT16, dots.lanes, 2))
     for kernel in family.kernels({"hybrid": [(6, 4)], "gemv": [(1, 8)]}):
         yield replace(kernel, automatic=cpu.is_zen)

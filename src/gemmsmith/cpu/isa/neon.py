@@ -12,7 +12,7 @@ from ..compiler.vectors import part
 from ..gemm import kernel as rows
 from ..gemm.blocks import BlockProducts
 from ..gemm.kernel import CpuKernel, Tiles
-from ..gemm.layout import Format, Layout
+from ..gemm.layout import Format, PanelLayout
 from ..gemm.multipliers import BlockwiseMultiplyAdd, DotProducts, MultiplyAdd
 from ..host.machine import Cpu
 from .arm import NEON, ByLane, by_register, half
@@ -117,7 +117,7 @@ def block_sdot(isa: Isa, cycles: float = 0.65) -> LaneBlocks:
     return LaneBlocks(isa, FLOAT32, INT8, INT8, depth=4, cycles=cycles)
 
 
-def float_input_kernels(isa: Isa, layout: Layout) -> Iterator[CpuKernel]:
+def float_input_kernels(isa: Isa, layout: PanelLayout) -> Iterator[CpuKernel]:
     """Rows that widen 8- or 4-bit weights to float32. Widening fills the pipes, so a narrow GEMV will do."""
     yield from rows.quantized_weights(fmla(isa), layout).kernels({"interleaved": [(6, 4)], "gemv": [(1, 2)]})
     yield from rows.quantized_weights(blockwise_fmla(isa), layout).kernels({"gemv": [(1, 3)]})

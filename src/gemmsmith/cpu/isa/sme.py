@@ -32,7 +32,7 @@ from ..compiler.ir.scalable import Opaque, call_for_several, every_lane, scalabl
 from ..gemm import kernel as rows
 from ..gemm.interleave_a import Interleaving
 from ..gemm.kernel import CpuKernel, Family
-from ..gemm.layout import Format, Layout
+from ..gemm.layout import Format, PanelLayout
 from ..gemm.multipliers import Multiplier, MultiplyAdd
 from ..gemm.tile import Sums, Tile
 from ..host.machine import Cpu
@@ -232,7 +232,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     for element in (FLOAT16, BFLOAT16):
         yield from _outer_kernels(rows.half_weights(single, element), (2, 2))
         yield rows.half_weights(few_rows, element).kernel("gemv", 1, 2 * vectors)
-    octets = Layout(INT8, lanes, 4)
+    octets = PanelLayout(INT8, lanes, 4)
     yield from _outer_kernels(rows.quantized_weights(single, octets), (2, 2))
     yield rows.quantized_weights(few_rows, octets).kernel("gemv", 1, max(vectors // 2, 1))
     yield rows.block_products(neon.block_sdot(isa, 0.65 * registers), octets).kernel("hybrid", 2, vectors)

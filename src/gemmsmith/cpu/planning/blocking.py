@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...core.problem import Problem
 from ...core.quantized import BLOCK_UNIT
-from ...core.sizes import ceil_div, round_up
+from ...core.sizes import Int, Size, ceil_div, round_up
 from ..gemm.blocks import BLOCK_BYTES
 from ..gemm.kernel import CpuKernel
 from ..gemm.multipliers import BlockwiseMultiplyAdd
@@ -12,25 +12,33 @@ from ..gemm.stage_a import STAGING_SLACK
 from ..gemm.sweep import SWEPT_DEPTH
 from ..host.machine import Cpu
 from ..host.memory import CACHE_LINE
-from .route import route
+from .route import Route, route
 
 _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithmetic cut K alike
 _EXACT_DEPTH = 16384  # half the most 8-bit products whose sum always fits int32
-_WIDEST_CHUNK = 4096
+_WIDEST_NC = 4096
 _FEW_ROWS = 128
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
 
 
+def _even_parts(size: int, longest: int, unit: int) -> int:
+    """The length of nearly equal parts, so that the last is no sliver."""
+    return round_up(ceil_div(size, ceil_div(size, longest)), unit)
+
+
 class Blocking:
-    def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel) -> None:
-        self.problem, self.kernel, self.route = problem, kernel, route(problem, kernel)
+    """For the largest problem of a class, so each size here bounds that of any call."""
+
+    def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel, chosen: Route | None = None) -> None:
+        self.problem, self.kernel, self.route = problem, kernel, chosen or route(problem, kernel)
         self.caches = cpu.caches._replace(l2=cpu.caches.l2 // cpu.threads_per_core)
-        self.near_l3 = cpu.is_zen or self.caches.l2 < 1 << 20  # others put a large L2 in front of a far one
-        self.tile_rows, self.tile_columns = kernel.tile[:2]
-        self.depth_block = self._cut_depth()
-        self.blocks = max(1, ceil_div(problem.k, self.depth_block))
-        self.depth = max(1, min(self.depth_block, problem.k))  # of a full block
-        self.chunk = self._widest_chunk()
+        # Intel's servers have a slow L3 behind a large L2. Other cores can stream from L3 at speed.
+        self.near_l3 = cpu.is_zen or self.caches.l2 < 1 << 20
+        self.mr, self.nr = kernel.tile[:2]
+        self.kc = self._cut_depth()
+        self.blocks = max(1, ceil_div(problem.k, self.kc))
+        self.depth = max(1, min(self.kc, problem.k))  # of a full block
+        self.nc = self._cut_columns()
         self.span = self._widest_span()
 
         multiplier = self.route.multiplier
@@ -40,8 +48,8 @@ class Blocking:
         )
         self.staged_block_bytes = round_up(size + 4 * multiplier.trailers, CACHE_LINE)
         self.a_row_bytes = self.blocks * self.staged_block_bytes
-        # If not, each block of K is staged again for each chunk.
-        self.a_stays_staged = (self.a_row_bytes + 2 * STAGING_SLACK) * 2 * self.tile_rows <= _STAGED_BUDGET
+        # If not, each block of K is staged again for each NC columns.
+        self.a_stays_staged = (self.a_row_bytes + 2 * STAGING_SLACK) * 2 * self.mr <= _STAGED_BUDGET
         kept = self.a_row_bytes if self.a_stays_staged else self.staged_block_bytes
         # An odd number of lines, so that a tile's rows fall in different cache sets.
         self.staged_stride = (kept + STAGING_SLACK) | CACHE_LINE
@@ -50,54 +58,60 @@ class Blocking:
     def _cut_depth(self) -> int:
         """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
         problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
-        if kernel.method == "gemv_direct":
-            # Where software prefetches them, more rows at a time spare a tall tile's sums some journeys.
+        if kernel.method.sweeps:
+            # With software prefetch, a longer KC saves reloading the sums of several rows.
             return SWEPT_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
         longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
-        if kernel.method == "dot" or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
+        if kernel.method.along_k or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
             longest = 4096  # their sums are short already, being split over lanes or blocks
-        elif kernel.arithmetic == "exact" and kernel.method == "gemv" and problem.packed:
+        elif kernel.arithmetic == "exact" and kernel.method.streams_b and problem.packed:
             longest = _EXACT_DEPTH
         one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
         if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
             # Fetching B dominates, and shallower blocks are wider, so they are read in longer runs.
             longest //= 2 if self.near_l3 or problem.m > _FEW_ROWS // 2 else 8
-        k = max(problem.k, 1)
-        return round_up(ceil_div(k, ceil_div(k, longest)), _DEPTH_UNIT)
+        return _even_parts(max(problem.k, 1), longest, _DEPTH_UNIT)
 
-    def _widest_chunk(self) -> int:
+    def _cut_columns(self) -> int:
         """A quarter of L2, since the next block is fetched into it while A and the result pass through."""
         method = self.kernel.method
-        if method in ("gemv", "dot") and not self.route.pack_b and self.blocks > 1:
-            return self.tile_columns  # finish each column before the next, so that B is read in long runs
+        if method.streams_panels and not self.route.pack_b and self.blocks > 1:
+            return self.nr  # finish each column before the next, so that B is read in long runs
         column_bits = self.depth * self.route.multiplied.layout.element.bits
-        widest = _WIDEST_CHUNK if self.problem.m <= 8 or method == "gemv_direct" else _WIDEST_CHUNK // 4
-        if method == "gemv_direct" and self.problem.m == 1:
-            fitting = 4 * _WIDEST_CHUNK  # B is not read again, so only the sums need to stay in cache
+        widest = _WIDEST_NC if self.problem.m <= 8 or method.sweeps else _WIDEST_NC // 4
+        if method.sweeps and self.problem.m == 1:
+            fitting = 4 * _WIDEST_NC  # B is not read again, so only the sums need to stay in cache
         else:
             fitting = min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest)
-        tiles = ceil_div(self.problem.n, self.tile_columns)
-        chunks = ceil_div(tiles, max(1, fitting // self.tile_columns))
-        return ceil_div(tiles, chunks) * self.tile_columns  # even, so that the last is no sliver
+        return _even_parts(self.problem.n, self._whole_tiles(fitting), self.nr)
+
+    def kc_for(self, k: Int) -> Int:
+        """KC for one call of the class."""
+        adapts = isinstance(k, Size) and self.blocks > 1 and not self.kernel.method.sweeps
+        return _even_parts(k, self.kc, _DEPTH_UNIT) if adapts else self.kc
+
+    def nc_for(self, n: Int) -> Int:
+        adapts = isinstance(n, Size) and self.nr < self.nc < self.problem.n
+        return _even_parts(n, self.nc, self.nr) if adapts else self.nc
 
     def _widest_span(self) -> int:
         """A third of L1, for the sums that the output stage reads."""
-        if self.route.fused or self.kernel.method == "gemv_direct":
-            return self.chunk
+        if self.route.fused or self.kernel.method.sweeps:
+            return self.nc
         if not self.route.multiplier.in_registers:
-            return self.tile_columns  # a tile unit works on while the vector pipes finish its last tile
+            return self.nr  # a matrix unit works on while the vector pipes finish its last tile
         return min(
-            self.chunk,
-            self._whole_tiles(self.caches.l1 // 3 // (self.tile_rows * self.problem.sums.itemsize)),
+            self.nc,
+            self._whole_tiles(self.caches.l1 // 3 // (self.mr * self.problem.sums.itemsize)),
         )
 
     def _whole_tiles(self, columns: int) -> int:
-        return max(1, columns // self.tile_columns) * self.tile_columns
+        return max(1, columns // self.nr) * self.nr
 
     def keeps_b(self, columns: int) -> bool:
         """Whether the next task on the same columns would find B ready."""
         staged = self.route.pack_b or self.route.expand_b
-        return not staged or (columns <= self.chunk and self.blocks == 1)
+        return not staged or (columns <= self.nc and self.blocks == 1)
 
     def rows_in_scratch(self, columns: int) -> int:
         """The most rows that a task this wide may have."""
@@ -106,6 +120,6 @@ class Blocking:
             limits.append(_STAGED_BUDGET // self.staged_stride)
         if self.blocks > 1:
             limits.append(
-                _SUMS_BUDGET // (round_up(min(self.chunk, columns), self.span) * self.problem.sums.itemsize)
+                _SUMS_BUDGET // (round_up(min(self.nc, columns), self.span) * self.problem.sums.itemsize)
             )
         return min(limits)

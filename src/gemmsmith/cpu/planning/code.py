@@ -19,23 +19,23 @@ from .prefetching import prefetch_style
 from .route import Route, placement_of_a, placement_of_b
 
 
-class Units(NamedTuple):
-    """The generated modules that one problem needs, by the name of the function that each exports."""
+class Generators(NamedTuple):
+    """The modules that one problem needs, by the name of the function that each exports."""
 
-    multiply: jit.Unit
-    finish: jit.Unit | None
-    stage_a: jit.Unit | None
-    pack_b: jit.Unit | None
-    expand_b: jit.Unit | None
+    multiply: jit.Generator
+    finish: jit.Generator | None
+    stage_a: jit.Generator | None
+    pack_b: jit.Generator | None
+    expand_b: jit.Generator | None
 
 
-def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
+def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Generators:
     multiplier, isa = chosen.multiplier, chosen.multiplier.isa
-    multiply: jit.Unit = Dots(multiplier, kernel.rows, kernel.vectors, kernel.layout.element)
-    if kernel.method != "dot":
+    multiply: jit.Generator = Dots(multiplier, kernel.rows, kernel.vectors, kernel.layout.element)
+    if not kernel.method.along_k:
         reading = Reading(
             chosen.multiplied,
-            direct=kernel.reads_b_in_place,
+            direct=kernel.method.b_in_place,
             indirect=chosen.segments > 1 and not chosen.stage_a,
             prefetch=prefetch_style(kernel),
             prefetched_bits=kernel.layout.element.bits if chosen.expand_b else 0,
@@ -64,7 +64,7 @@ def units_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Units:
     )
     b = problem.b
     pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
-    return Units(
+    return Generators(
         multiply,
         None if chosen.fused else Output(isa, problem.epilogue, problem.sums, out, terms, chosen.shifts),
         stage_a if chosen.stage_a else None,

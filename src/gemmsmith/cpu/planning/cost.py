@@ -19,7 +19,7 @@ CLOCK = 3e9
 _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
-_UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a tile unit
+_UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
 _FEW_ROWS = 64
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
@@ -42,7 +42,7 @@ class Cost:
     def of_region(self, rows: int, columns: int, threads: int) -> float:
         """The pipes and the memory work at once, though not perfectly."""
         blocking, problem, kernel = self._blocking, self._problem, self._kernel
-        strips = ceil_div(rows, blocking.tile_rows)
+        strips = ceil_div(rows, blocking.mr)
         weights = problem.k * round_up(columns, kernel.layout.width)
         b_bytes = weights * (kernel.layout.element.bits / 8 if problem.packed else problem.b.dtype.itemsize)
         fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
@@ -55,19 +55,19 @@ class Cost:
             again = rows > _FEW_ROWS and not blocking.keeps_b(columns)
             times = ceil_div(rows, max(1, blocking.rows_in_scratch(columns))) if again else 1
             busy += times * self._preparing_b(weights, columns, fetching)
-        if kernel.method == "direct":
+        if kernel.method.b_in_place and not kernel.method.streams_b:
             busy += self._reading_in_place(strips, columns, fetching)
-        elif kernel.method in ("gemv", "dot", "gemv_direct"):
+        elif kernel.method.streams_b:
             # Only the first pass over B overlaps with fetching it.
             busy += (strips - 1) * (b_bytes / _L2_RATE * (0 if on_unit else 0.3) + 0.5 * fetching / strips)
             if strips > 1 and b_bytes > blocking.caches.l1:
                 busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
-            if kernel.method == "gemv_direct" and strips > 2:
+            if kernel.method.sweeps and strips > 2:
                 busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
         elif strips < kernel.vectors and (blocking.near_l3 or problem.block):
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
-        passes = ceil_div(columns, blocking.chunk) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
+        passes = ceil_div(columns, blocking.nc) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
         if not self._route.stage_a:
             busy = self._with_a_in_place(busy, rows, columns)
         fetching += a_bytes * passes / self._l3_rate
@@ -75,10 +75,10 @@ class Cost:
 
     def multiplying(self, rows: int, columns: int) -> float:
         blocking, multiplier, vectors = self._blocking, self._multiplier, self._kernel.vectors
-        height = blocking.tile_rows
-        (tall, short), (wide, narrow) = divmod(rows, height), divmod(columns, blocking.tile_columns)
+        height = blocking.mr
+        (tall, short), (wide, narrow) = divmod(rows, height), divmod(columns, blocking.nr)
         strips, sums = tall + bool(short), min(rows, height) * vectors
-        if self._kernel.method == "dot":
+        if self._kernel.method.along_k:
             steps, wide, narrow = ceil_div(self._problem.k, multiplier.lanes), wide + bool(narrow), 0
             ending = _TILE + 2.5 * sums
         else:
@@ -99,7 +99,7 @@ class Cost:
         if multiplier.row_unit > 1:
             return round_up(rows, multiplier.row_unit) * vectors * multiplier.cycles
         pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
-        if self._kernel.method == "dot":  # whole vectors of both, which often straddle two cache lines
+        if self._kernel.method.along_k:  # whole vectors of both, which often straddle two cache lines
             size = multiplier.isa.vector_bytes
             loaded_per_cycle = 32 if size >= CACHE_LINE and rows > 1 else 42
             return max(pipes, (rows + vectors) * size / loaded_per_cycle, 4.0) * 1.05
@@ -111,9 +111,9 @@ class Cost:
         """Packing and widening."""
         blocking, problem, multiplier, cycles = self._blocking, self._problem, self._multiplier, 0.0
         if self._route.pack_b:
-            placement = "strided" if self._kernel.method == "dot" else placement_of_b(problem.b, problem.n)
+            placement = "strided" if self._kernel.method.along_k else placement_of_b(problem.b, problem.n)
             cycles += weights * problem.b.dtype.itemsize / 32 * _PACKING[placement]
-            cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.chunk)
+            cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.nc)
         if self._route.expand_b:
             vectors = weights / multiplier.depth / multiplier.lanes
             cycles += vectors * (2.2 + multiplier.widening_cycles(self._route.weights))
@@ -138,14 +138,14 @@ class Cost:
         blocking, problem = self._blocking, self._problem
         if (
             problem.a.access.rows.stride % PAGE == 0
-            and min(rows, blocking.tile_rows) > 4
-            and blocking.chunk > blocking.tile_columns
+            and min(rows, blocking.mr) > 4
+            and blocking.nc > blocking.nr
         ):
             busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
         row_bytes = problem.k * problem.a.dtype.itemsize
         if blocking.near_l3 and min(rows, blocking.rows_in_scratch(columns)) * row_bytes > blocking.caches.l3:
             # A small L2 makes narrow chunks, and each waits for A to come from memory again.
-            busy += rows * row_bytes * (ceil_div(columns, blocking.chunk) - 1) / _MEMORY_RATE
+            busy += rows * row_bytes * (ceil_div(columns, blocking.nc) - 1) / _MEMORY_RATE
         return busy
 
     def _rate_of_b(self, b_bytes: float, columns: int, threads: int) -> float:
@@ -167,9 +167,9 @@ class Cost:
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
             return 0.0
         near = slices_stay_in_l2(self._problem, columns, self._l2 // self._problem.batches)
-        if strips == 1 and (near or stride <= blocking.tile_columns * self._problem.b.dtype.itemsize):
+        if strips == 1 and (near or stride <= blocking.nr * self._problem.b.dtype.itemsize):
             return 0.0  # B is read once, and either from L2 or straight through
-        steps = strips * ceil_div(columns, blocking.tile_columns) * self._problem.k
+        steps = strips * ceil_div(columns, blocking.nr) * self._problem.k
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
         # The first pass waits for each row that no prefetcher can foresee.
         reach = 2 * self._l2 if blocking.near_l3 or strips == 1 else self._l2

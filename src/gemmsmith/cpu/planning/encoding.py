@@ -1,118 +1,154 @@
-"""The numbers in a `job.Job`: how the loop nest steps, addresses B and lays out scratch."""
+"""Filling in a `Job`.
+
+Choices follow `blocking.problem`, the largest of the class. `problem` has the sizes of each call.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from ...core import geometry
 from ...core.dtypes import INT64
 from ...core.errors import UnsupportedError
 from ...core.problem import Problem
 from ...core.rules import Mode
-from ...core.sizes import ceil_div, round_up
-from ..gemm.layout import SLACK, Layout
-from ..gemm.records import Work
+from ...core.sizes import Int, ceil_div, round_up
+from ...core.terms import TERM_NAMES
+from ..compiler.ir import Contents
+from ..gemm.layout import SLACK, PanelLayout
+from ..gemm.records import Blocks, Code, Extent, Fused, Job, Scalars, Scratch, Tasks, Weights, Window, Work
 from ..host.memory import CACHE_LINE
 from ..runtime.pool import USABLE_SCRATCH
+from ..runtime.walks import Access
 from .blocking import Blocking
-from .prefetching import prefetch_fields
-from .route import Route
+from .prefetching import prefetch_record
 from .schedule import Split
 
-Fields = dict[str, Any]
+# Each operand's `Address`, or the address of a constant: "a", "b", "out" and the problem's terms; beside a
+# packed b its "column_sums"; the "parameters" of a b that has them; and a convolution's "padding".
+Places = Mapping[str, Any]
 
 _FEW_STRIPS = 4
 _TRANSPOSED_ROWS = 96  # of a transposed A, staged together so that each of its cache lines is read once
 
 
-def job_fields(blocking: Blocking, split: Split) -> Fields:
-    problem = blocking.problem
-    addressing = _addressing_of_b(blocking)
-    return {
-        **_nest(blocking, split),
-        **addressing,
-        **prefetch_fields(blocking, split, addressing),
-        **_scratch(blocking, split),
-        **_window(problem, blocking.route),
-        **problem.scalars._asdict(),
-        "fused_scale": problem.scalars.alpha != 1,
-        "fused_bias": problem.epilogue.bias is not None,
-        "fused_clamp": problem.epilogue.activation is not None,
-    }
-
-
-def _nest(blocking: Blocking, split: Split) -> Fields:
-    problem = blocking.problem
-    return {
-        "tasks": ceil_div(problem.batches, split.task_batches) * split.row_tasks * split.column_tasks,
-        "batches": problem.batches,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "task_batches": split.task_batches,
-        "row_tasks": split.row_tasks,
-        "column_tasks": split.column_tasks,
-        "rows_first": split.rows_first,
-        "tile_rows": blocking.tile_rows,
-        "row_unit": blocking.route.multiplier.row_unit,
-        "tile_columns": blocking.tile_columns,
-        "depth_block": blocking.depth_block,
-        "chunk": blocking.chunk,
-        "span": blocking.span,
-        "stage_rows": round_up(1 if problem.a.contiguous else _TRANSPOSED_ROWS, blocking.tile_rows),
-        "tiny_batches": _has_tiny_batches(blocking),
-        "wide": problem.epilogue.total is INT64 and problem.mode is Mode.EXACT,
-        "a_itemsize": problem.a.dtype.itemsize,
-    }
+def job_record(
+    problem: Problem,
+    blocking: Blocking,
+    splits: tuple[Split, Split],
+    code: Mapping[str, int],
+    places: Places,
+    shortfall: Int | None = None,
+) -> Contents:
+    """`splits` is that of the largest problem, then that of each call. `shortfall` is for a split K."""
+    chosen, terms, (top_split, split) = blocking.route, problem.terms, splits
+    weights = _weights(problem, blocking, places)
+    return Job.of(
+        code=Code.of(**{name: code.get(name, 0) for name in Code.members}),
+        batches=problem.batches,
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        shortfall=0 if shortfall is None else shortfall,
+        a_itemsize=problem.a.dtype.itemsize,
+        segments=chosen.segments,
+        run=chosen.run,
+        split=Tasks.of(
+            task_batches=split.task_batches,
+            row_tasks=split.row_tasks,
+            column_tasks=split.column_tasks,
+            rows_first=split.rows_first,
+            tiny_batches=shortfall is None and _has_tiny_batches(blocking),
+        ),
+        blocks=Blocks.of(
+            mr=blocking.mr,
+            row_unit=chosen.multiplier.row_unit,
+            nr=blocking.nr,
+            kc=blocking.kc_for(problem.k),
+            nc=blocking.nc_for(problem.n),
+            span=blocking.span,
+            stage_rows=round_up(1 if problem.a.contiguous else _TRANSPOSED_ROWS, blocking.mr),
+            wide=problem.epilogue.total is INT64 and problem.mode is Mode.EXACT,
+        ),
+        weights=weights,
+        prefetch=prefetch_record(problem, blocking, top_split, weights),
+        scratch=_scratch(blocking, top_split),
+        scalars=Scalars.of(**problem.scalars._asdict()),
+        fused=Fused.of(
+            scale=problem.scalars.alpha != 1,
+            bias=problem.epilogue.bias is not None,
+            clamp=problem.epilogue.activation is not None,
+        ),
+        a=Access.encode(problem.a.access, places["a"]),
+        b=Access.encode(_access_of_b(problem), places["b"]),
+        out=Access.encode(problem.out.access, places["out"]),
+        terms=[
+            Access.encode(terms[name].access, places[name]) if name in terms else None for name in TERM_NAMES
+        ],
+        window=_window(problem, chosen.merged_taps, places),
+    )
 
 
 def _has_tiny_batches(blocking: Blocking) -> bool:
-    problem, chosen = blocking.problem, blocking.route
-    if blocking.kernel.method != "direct" or chosen.stage_a or not chosen.fused or blocking.blocks > 1:
+    problem, chosen, method = blocking.problem, blocking.route, blocking.kernel.method
+    if not method.b_in_place or method.sweeps or chosen.stage_a or not chosen.fused or blocking.blocks > 1:
         return False
     walks = (problem.a.access.batch, problem.b.access.batch, *problem.out.access[:2])
     evenly_spaced = all(len(walk.axes) <= 1 for walk in walks)
-    return evenly_spaced and problem.m <= _FEW_STRIPS * blocking.tile_rows and problem.n <= blocking.span
+    return evenly_spaced and problem.m <= _FEW_STRIPS * blocking.mr and problem.n <= blocking.span
 
 
-def _addressing_of_b(blocking: Blocking) -> Fields:
-    problem, layout = blocking.problem, blocking.kernel.layout
+def _access_of_b(problem: Problem) -> geometry.Access:
+    if not isinstance(problem.layout, PanelLayout):
+        return problem.b.access
+    # The batch walk of packed weights counts matrices.
+    matrix = ceil_div(problem.n, problem.layout.width) * problem.layout.panel_bytes(problem.k)
+    axes = tuple((size, stride * matrix) for size, stride in problem.b.access.batch.axes)
+    return geometry.Access(geometry.Walk(axes))
+
+
+def _weights(problem: Problem, blocking: Blocking, places: Places) -> Contents:
+    layout, chosen = blocking.kernel.layout, blocking.route
     panels = ceil_div(problem.n, layout.width)
-    if isinstance(problem.layout, Layout):
+    if isinstance(problem.layout, PanelLayout):
         panel_stride, per_k = problem.layout.panel_bytes(problem.k), layout.bytes_per_k
     else:
         panel_stride, per_k = problem.b.access.step * layout.width, problem.b.access.rows.stride
     records = ceil_div(problem.k, problem.block) if problem.block else 1
-    parameter_stride = records * blocking.route.weights.record_bytes
-    return {
-        "panel_shift": layout.width.bit_length() - 1,
-        "panel_stride": panel_stride,
-        "b_bytes_per_k": per_k,
-        "block": problem.block or round_up(problem.k + 1, 1024),
-        "parameter_stride": parameter_stride,
-        "parameter_batch_stride": panels * parameter_stride,
-        "sums_batch_stride": panels * layout.width * 8,
-    }
+    parameter_stride = records * chosen.weights.record_bytes
+    has_sums = chosen.column_sums and not chosen.pack_b
+    return Weights.of(
+        panel_shift=layout.width.bit_length() - 1,
+        panel_stride=panel_stride,
+        bytes_per_k=per_k,
+        column_sums=places["column_sums"] if has_sums else 0,
+        sums_batch_stride=panels * layout.width * 8 if has_sums else 0,
+        parameters=places["parameters"] if chosen.weights.record_bytes else 0,
+        block=problem.block or round_up(blocking.problem.k + 1, 1024),
+        parameter_stride=parameter_stride,
+        parameter_batch_stride=panels * parameter_stride,
+    )
 
 
-def _scratch(blocking: Blocking, split: Split) -> Fields:
-    """Where each buffer lies in a thread's scratch."""
-    problem, chosen, layout, tile_rows = (
+def _scratch(blocking: Blocking, split: Split) -> Contents:
+    problem, chosen, layout, mr = (
         blocking.problem,
         blocking.route,
         blocking.kernel.layout,
-        blocking.tile_rows,
+        blocking.mr,
     )
-    strips = ceil_div(ceil_div(problem.m, tile_rows), split.row_tasks)
-    rows, chunk = strips * tile_rows, min(blocking.chunk, round_up(problem.n, blocking.tile_columns))
+    strips = ceil_div(ceil_div(problem.m, mr), split.row_tasks)
+    rows, nc = strips * mr, min(blocking.nc, round_up(problem.n, blocking.nr))
     span, depth, panels = (
-        min(blocking.span, chunk),
+        min(blocking.span, nc),
         round_up(blocking.depth, 64),
-        ceil_div(chunk, layout.width),
+        ceil_div(nc, layout.width),
     )
     table_stride = (rows + 4) * 8
     sums_stride = round_up(span * problem.sums.itemsize, CACHE_LINE) | CACHE_LINE
-    sums_advance = sums_stride * tile_rows if blocking.blocks > 1 else 0
-    sums_bytes = max(sums_advance * strips * ceil_div(chunk, span), sums_stride * tile_rows) + CACHE_LINE
+    sums_advance = sums_stride * mr if blocking.blocks > 1 else 0
+    sums_bytes = max(sums_advance * strips * ceil_div(nc, span), sums_stride * mr) + CACHE_LINE
     packed_stride = layout.panel_bytes(depth)
     expanded_stride = chosen.multiplied.layout.panel_bytes(depth + 2 * chosen.multiplier.trailers)
     sizes = {
@@ -121,14 +157,14 @@ def _scratch(blocking: Blocking, split: Split) -> Fields:
         "out_table_at": table_stride,
         "row_sums_at": rows * 8,
         "row_scales_at": rows * 4,
-        "column_sums_at": (chunk + 64) * 8,
+        "column_sums_at": (nc + 64) * 8,
         "patches_at": rows * blocking.patch_bytes,
         "sums_at": sums_bytes,
         "wide_at": 2 * sums_bytes * (problem.epilogue.total.bits > problem.sums.bits),
         "packed_at": (panels * packed_stride + SLACK) * chosen.pack_b,
         "expanded_at": (panels * expanded_stride + SLACK) * chosen.expand_b,
-        # A tile unit reads a whole tile of rows, even from the last row on.
-        "staged_at": (rows + tile_rows) * blocking.staged_stride * chosen.stage_a,
+        # A matrix unit reads a whole tile of rows, even from the last row on.
+        "staged_at": (rows + mr) * blocking.staged_stride * chosen.stage_a,
     }
     fields = {
         "table_stride": table_stride,
@@ -145,27 +181,29 @@ def _scratch(blocking: Blocking, split: Split) -> Fields:
         end += round_up(size, CACHE_LINE)
     if end > USABLE_SCRATCH:
         raise UnsupportedError(f"{problem} needs {end >> 20} MiB of scratch a thread; use a smaller filter")
-    return fields
+    return Scratch.of(**fields)
 
 
-def _window(problem: Problem, chosen: Route) -> Fields:
-    fields: Fields = {
-        "segments": chosen.segments,
-        "run": chosen.run,
-        "merged_taps": chosen.merged_taps,
-    }
+def _window(problem: Problem, merged_taps: int, places: Places) -> Contents | None:
     window, image = problem.window, problem.image
-    if window and image:
-        fields["image_stride"] = image.strides[0]
-        for axis, name in enumerate(("vertical", "horizontal")):
-            taps, stride, dilation, before, outputs = (pair[axis] for pair in window)
-            fields[name] = {
-                "inputs": image.shape[1 + axis],
-                "step": image.strides[1 + axis],
-                "outputs": outputs,
-                "taps": taps,
-                "stride": stride,
-                "dilation": dilation,
-                "before": before,
-            }
-    return fields
+    if window is None or image is None:
+        return None
+
+    def extent(axis: int) -> Contents:
+        return Extent.of(
+            inputs=image.shape[1 + axis],
+            outputs=window.output[axis],
+            taps=window.taps[axis],
+            stride=window.stride[axis],
+            dilation=window.dilation[axis],
+            before=window.before[axis],
+            step=image.strides[1 + axis],
+        )
+
+    return Window.of(
+        merged_taps=merged_taps,
+        image_stride=image.strides[0],
+        vertical=extent(0),
+        horizontal=extent(1),
+        padding=places["padding"],
+    )

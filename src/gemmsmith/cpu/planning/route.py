@@ -68,13 +68,13 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
     )
     in_place = (
         multiplier.a_in_place
-        and kernel.method != "interleaved"
+        and not kernel.method.stages_a
         and same_bits
         and problem.a.contiguous
         and not problem.a.swapped
         and not row_sums
         and multiplier.takes_in_place(run, weights, segments > 1)
-        and (segments == 1 or (kernel.method == "hybrid" and not weights.scaled))
+        and (segments == 1 or (not (kernel.method.streams_b or weights.scaled)))
     )
     return Route(
         multiplier=multiplier,
@@ -84,14 +84,14 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         merged_taps=merged_taps,
         stage_a=not in_place,
         pack_b=kernel.packs(problem),
-        expand_b=kernel.method == "interleaved"
+        expand_b=kernel.method.stages_a
         and not multiplier.a_in_blocks
         and layout[:3] != multiplier.native[:3],
         shifts=shifts,
         row_sums=row_sums,
         column_sums=column_sums,
         fused=multiplier.in_registers
-        and kernel.method != "dot"
+        and not kernel.method.along_k
         and not (row_sums or column_sums)
         and _fuses(problem),
     )

@@ -15,9 +15,9 @@ from ..host.machine import Cpu
 from ..isa import amx, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
 from .cost import CLOCK
 from .schedule import Schedule
-from .split_k import cut_into_slabs
+from .split_k import count_parts, split_k
 
-_ADDING_SLABS = 4e-6  # seconds
+_ADDING_PARTS = 4e-6  # seconds
 _NEAR = 1.2  # a kernel estimated within this factor of the best is its rival
 
 
@@ -79,13 +79,14 @@ class CpuTable:
         assert isinstance(kernel, CpuKernel)
         if problem.empty:
             return 0.0
-        slabs = cut_into_slabs(self.cpu, problem, kernel)
-        if slabs is None:
+        parts = count_parts(self.cpu, problem, kernel)
+        if parts == 1:
             return self.schedule(problem, kernel).grid(threads).cycles / CLOCK
-        return Schedule(self.cpu, slabs.multiplying, kernel).grid(threads).cycles / CLOCK + _ADDING_SLABS
+        multiplying = Schedule(self.cpu, split_k(problem, parts).multiplying, kernel)
+        return multiplying.grid(threads).cycles / CLOCK + _ADDING_PARTS
 
     def schedule(self, problem: Problem, kernel: CpuKernel) -> Schedule:
-        """Selection and planning ask for the same ones in turn, so the latest problem's are kept."""
+        """Selection asks for the same ones in turn, so the latest problem's are kept."""
         latest, schedules = self._schedules
         if latest is not problem:
             self._schedules = latest, schedules = problem, {}
@@ -122,9 +123,9 @@ class CpuTable:
         if isinstance(named, CpuKernel) and suits(named):
             return named
         homes = [kernel for kernel in self._kernels if kernel.automatic and suits(kernel)]
-        panels = next(kernel for kernel in homes if kernel.method != "dot")
+        panels = next(kernel for kernel in homes if not kernel.method.along_k)
         if problem is None and 4 * columns <= panels.layout.width <= depth // 4:
             # Most of a panel would be padding, so keep each column whole and run along it.
-            dots = (k for k in homes if k.method == "dot" and k.multiplier.isa == panels.multiplier.isa)
+            dots = (k for k in homes if k.method.along_k and k.multiplier.isa == panels.multiplier.isa)
             return next(dots, panels)
         return panels

@@ -1,64 +1,23 @@
-"""The way in from Python: a compiled built-in function, which costs a tenth of a call through ctypes."""
+"""The way in from Python: compiled built-in functions, which cost a tenth of a call through ctypes."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from numpy.typing import NDArray
 
 from ...core import fork
 from ..compiler import jit
-from ..compiler.ir import I64, PTR, VOID, Module, Value, Variable, call, constant, give, loop, stack, when
 from ..compiler.isa import Isa
-from ..gemm.nest import define_task
-from ..gemm.records import OPERANDS, Job
-from ..host import memory, system
-from .pool import AFFINITY_BYTES, POOL_BYTES, Pool, define_run
+from ..host import system
+from .driver import Driver
+from .ndarrays import check_layout
+from .pool import AFFINITY_BYTES, POOL_BYTES, Pool
 
-_METH_O, _METH_FASTCALL = 0x08, 0x80
-
-
-@dataclass(frozen=True)
-class Driver:
-    isa: Isa
-    data_at: int
-    exports: ClassVar[tuple[str, ...]] = ("enter", "address")
-
-    def build(self, module: Module) -> None:
-        run = define_run(module, self.isa, define_task(module))
-        with module.function("address", PTR, PTR, result=PTR, exported=True) as function:
-            give(call("PyLong_FromVoidPtr", PTR, self._data(function.arguments[1])))
-        with module.function("enter", PTR, PTR, I64, result=PTR, exported=True) as function:
-            holder, arguments, count = function.arguments
-            job, operands = Job(self._data(holder)), stack(8 * len(OPERANDS))
-            operands.store(constant(I64 * len(OPERANDS), 0))
-            with loop(0, count) as index:
-                argument = (arguments + index * 8).load(PTR)
-                with when(argument != job.none):
-                    (operands + index * 8).store(self._data(argument))
-            first, stop = Variable(0), Variable(job.tasks)
-            limits = (operands + 8 * OPERANDS.index("task_range")).load(PTR)
-            with when(limits != 0):
-                first.set(limits.load(I64))
-                stop.set((limits + 8).load(I64))
-            interpreter = Variable(constant(PTR, 0))
-            with when(job.releases_gil != 0):
-                interpreter.set(call("PyEval_SaveThread", PTR))
-            succeeded = run(job.address, operands, first.value, stop.value)
-            with when(job.releases_gil != 0):
-                call("PyEval_RestoreThread", VOID, interpreter.value)
-            with when(succeeded == 0):
-                give(call("PyErr_NoMemory", PTR))
-            call("Py_IncRef", VOID, job.none)
-            give(job.none)
-
-    def _data(self, array: Value) -> Value:
-        data: Value = (array + self.data_at).load(PTR)
-        return data
+_METH_FASTCALL = 0x80
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -88,11 +47,10 @@ class Runtime:
     """The compiled driver and the process's pool."""
 
     def __init__(self, isa: Isa) -> None:
-        code = jit.load(Driver(isa, memory.data_offset()))
-        self._enter = self._define(code["enter"], _METH_FASTCALL)
-        self.address_of: Callable[[NDArray[Any]], int] = _new_function(
-            self._define(code["address"], _METH_O), None, None
-        )
+        check_layout()
+        code = jit.load(Driver(isa))
+        self._enter = self._define(code["enter"])
+        self.classify: Callable[..., int] = _new_function(self._define(code["classify"]), None, None)
         self.pool = _immortal(POOL_BYTES)
         libc = system.libc()
         if libc.pthread_key_create(
@@ -101,9 +59,9 @@ class Runtime:
             raise MemoryError("the process has no thread-local keys left")
         fork.in_child(self._forget_workers)
 
-    def bind(self, job: NDArray[Any]) -> Callable[..., None]:
-        """A function that runs `job` on `OPERANDS`, trusting each to be the ndarray that was planned for."""
-        function: Callable[..., None] = _new_function(self._enter, job, None)
+    def function_of(self, frame: NDArray[Any]) -> Callable[..., Any]:
+        """`Driver`'s `enter` for one frame, which it keeps alive."""
+        function: Callable[..., Any] = _new_function(self._enter, frame, None)
         return function
 
     def expect_threads(self, count: int) -> None:
@@ -117,10 +75,10 @@ class Runtime:
         ctypes.memset(self.pool + start, 0, POOL_BYTES - AFFINITY_BYTES - start)
 
     @staticmethod
-    def _define(code: int, flags: int) -> int:
+    def _define(code: int) -> int:
         address = _immortal(ctypes.sizeof(_MethodDefinition))
         definition = _MethodDefinition.from_address(address)
-        definition.name, definition.code, definition.flags = b"gemmsmith", code, flags
+        definition.name, definition.code, definition.flags = b"gemmsmith", code, _METH_FASTCALL
         return address
 
 

@@ -2,7 +2,7 @@
 
 from .control import Variable, branch, forever, loop, switch, when
 from .function import Function, Module, stack
-from .records import Field, Nested, Record
+from .records import Contents, Field, Nested, Record, Table
 from .types import BOOL, F16, F32, F64, I8, I16, I32, I64, PTR, U8, U16, U32, U64, VOID, Type, type_of
 from .values import (
     Operand,
@@ -34,12 +34,14 @@ __all__ = [
     "U32",
     "U64",
     "VOID",
+    "Contents",
     "Field",
     "Function",
     "Module",
     "Nested",
     "Operand",
     "Record",
+    "Table",
     "Type",
     "Value",
     "Variable",

@@ -78,7 +78,7 @@ class Value:
         return result
 
     def to(self, element: Type) -> Value:
-        """Convert each lane as C would. Narrow floats need `codegen.vectors.convert`."""
+        """Convert each lane as C would. Narrow floats need `vectors.convert`."""
         source, target = self.type, element.like(self.type)
         sign = "s" if (target if source.is_float else source).kind == "signed" else "u"
         if source.text == target.text:
@@ -134,11 +134,13 @@ class Value:
         body().lines.append(f"store atomic {coerce(value, I64)}, {self} release, align 8")
 
     def fetch_add(self, amount: Operand) -> Value:
-        return emit(I64, f"atomicrmw add {self}, {coerce(amount, I64)} monotonic")
+        return emit(I64, f"atomicrmw add {self}, {coerce(amount, I64)} acq_rel")
 
-    def replace_if(self, expected: int, wanted: int) -> Value:
+    def replace_if(self, expected: Operand, wanted: Operand) -> Value:
         """Compare and swap; true if it swapped."""
-        pair = body().assign(f"cmpxchg {self}, i64 {expected}, i64 {wanted} acq_rel acquire")
+        pair = body().assign(
+            f"cmpxchg {self}, {coerce(expected, I64)}, {coerce(wanted, I64)} acq_rel acquire"
+        )
         return emit(BOOL, f"extractvalue {{i64, i1}} {pair}, 1")
 
 

@@ -1,0 +1,137 @@
+"""One product as a program, for every call of its class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import Array, Kind, host_array, new_tensor_values, tensor_of
+from ..core.backend import Value
+from ..core.problem import Problem
+from ..core.quantized import Operand
+from ..core.scope import current_scope, top
+from .gemm.kernel import CpuKernel
+from .host.memory import WORTH_ALIGNING, new_result
+from .planning.route import route
+from .planning.steps import add_product
+from .planning.table import CpuTable
+from .runtime.executable import Executable, Maker
+from .runtime.program import RESULT, Address, Program, Threads
+from .weights import Panels, parameter_records
+
+_BESIDE_B = ("column_sums", "parameters")
+
+
+class CpuPlan:
+    """See `core.backend.BindablePlan`."""
+
+    def __init__(self, table: CpuTable, problem: Problem, kernel: CpuKernel, threads: Threads) -> None:
+        scope, program = current_scope(), Program(threads)
+        places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *problem.terms)}
+        self._allocates = "out" not in scope.arrays
+        places["out"] = Address(RESULT if self._allocates else "out")
+        chosen = route(problem, kernel)
+        if not problem.empty:
+            add_product(program, table, problem, places, kernel)
+        self._executable = Executable(program, scope, problem.result.shape)
+        self._weights, self._packed, self._dtype = chosen.weights, problem.packed, problem.result.dtype
+        self._padding = (top(chosen.run), problem.a.dtype.carrier) if problem.window else None
+        self._scalar = not problem.result.shape
+        self._functions: dict[Kind, Callable[..., Any]] = {}
+        self._small = top(math.prod(problem.result.shape)) * self._dtype.itemsize < WORTH_ALIGNING
+
+    def run(self, operands: Mapping[str, Any]) -> Array | None:
+        a: Array = operands["a"]
+        function = self._functions.get(a.kind)
+        if function is None:
+            function = self._functions[a.kind] = self._function(list(operands), {}, a.kind)
+        result = function(*map(self._handle_of, operands.values()))
+        if result is None:
+            return None
+        return host_array(result, self._dtype, a.kind) if self._allocates else operands["out"]
+
+    def bind(self, given: Mapping[str, Value], constants: Mapping[str, Value]) -> Callable[..., Any] | None:
+        a, b, names = given["a"], given.get("b"), list(given)
+        assert isinstance(a, Array)
+        if isinstance(b, Operand) and self._weights.record_bytes:
+            return None  # its parameters are packed at each call
+        handles = {name: self._handle_of(value) for name, value in constants.items()}
+        run, kind, dtype = self._function(names, handles, a.kind), a.kind, self._dtype
+        if not self._allocates:
+            inputs = [
+                i for i, name in enumerate(names) if name != "out" and not isinstance(given[name], Panels)
+            ]
+            return _checking_out(run, names.index("out"), inputs)
+        if kind == "numpy" and not self._scalar:
+            return run
+
+        def exporting(*values: Any) -> Any:
+            result = run(*values)
+            if result is None:
+                return None
+            return tensor_of(result, dtype) if kind == "torch" else result[()]
+
+        return exporting
+
+    def _function(self, names: Sequence[str], constants: dict[str, Any], kind: Kind) -> Callable[..., Any]:
+        arguments = {name: index for index, name in enumerate(names)}
+        if "b" in constants:
+            constants |= self._arrays_of_b(constants["b"])
+        # These come from other operands, so a call that passes those has to make them.
+        derived = []
+        if "b" in arguments and (self._packed or self._weights.record_bytes):
+            derived += ["b", *_BESIDE_B]
+        if self._padding and "a_zero" in arguments:
+            derived.append("padding")
+        elif self._padding:
+            constants["padding"] = self._padding_of(constants.get("a_zero"))
+        places = arguments | {name: len(names) + index for index, name in enumerate(derived)}
+        if "bias" in arguments:
+            places.setdefault("given_bias", arguments["bias"])
+        run = self._executable.bind(places, constants, self._result(kind) if self._allocates else None)
+        if not derived:
+            return run
+
+        def deriving(*values: Any) -> Any:
+            made = self._arrays_of_b(values[arguments["b"]]) if "b" in derived else {}
+            if "padding" in derived:
+                made["padding"] = self._padding_of(values[arguments["a_zero"]])
+            return run(*values, *map(made.get, derived))
+
+        return deriving
+
+    def _handle_of(self, value: Value) -> Any:
+        if isinstance(value, Operand) and not self._weights.record_bytes:
+            value = value.array
+        return value.handle if isinstance(value, Array) else value
+
+    def _arrays_of_b(self, b: Panels | Operand) -> dict[str, Any]:
+        if isinstance(b, Panels):
+            return {"b": b.data, "column_sums": b.column_sums, "parameters": b.parameters}
+        assert b.scaling is not None
+        return {"b": b.array.handle, "parameters": parameter_records(self._weights, b.scaling, b.spec.shape)}
+
+    def _padding_of(self, zero_point: NDArray[Any] | None) -> NDArray[Any]:
+        assert self._padding is not None
+        length, dtype = self._padding
+        return np.full(length, 0 if zero_point is None else zero_point.item(), dtype)
+
+    def _result(self, kind: Kind) -> tuple[Maker, Any]:
+        if kind == "torch":
+            return new_tensor_values, self._dtype
+        return (np.empty if self._small else new_result), self._dtype.numpy
+
+
+def _checking_out(run: Callable[..., Any], out_at: int, inputs_at: list[int]) -> Callable[..., Any]:
+    def checked(*values: Any) -> Any:
+        out = values[out_at]
+        for index in inputs_at:
+            if np.may_share_memory(values[index], out):
+                return None
+        return run(*values) if out.flags.writeable else None
+
+    return checked

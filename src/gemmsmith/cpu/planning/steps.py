@@ -1,0 +1,70 @@
+"""Adding a product to a program."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...core.problem import Problem, largest_problem
+from ...core.selection import select
+from ...core.sizes import Int, ceil_div
+from ..compiler import jit
+from ..gemm.kernel import CpuKernel
+from ..gemm.nest import Nest
+from ..runtime.program import Program, Step
+from .code import generators_for
+from .cost import CLOCK
+from .encoding import Places, job_record
+from .route import route
+from .schedule import Schedule
+from .split_k import count_parts, split_k
+from .table import CpuTable
+
+
+def add_product(
+    program: Program, table: CpuTable, problem: Problem, places: Places, kernel: CpuKernel | None = None
+) -> CpuKernel:
+    """Append the steps of a product that is not empty. Gives the kernel, which it selects if need be."""
+    if kernel is None:
+        selected, _ = select(table, problem, program.threads.count)
+        assert isinstance(selected, CpuKernel)
+        kernel = selected
+    if problem.mirrored:
+        places = {**places, "a": places["b"], "b": places["a"]}
+    parts = count_parts(table.cpu, largest_problem(problem), kernel)
+    if parts == 1:
+        program.add(product_step(program, table, problem, kernel, places))
+        return kernel
+    multiplying, adding, shortfall = split_k(problem, parts)
+    partial = program.reserve(math.prod((parts, problem.m, problem.n, problem.sums.itemsize)))
+    program.add(product_step(program, table, multiplying, kernel, {**places, "out": partial}, shortfall))
+    ones = program.constant(np.ones(parts, problem.sums.numpy))
+    add_product(program, table, adding, {**places, "a": ones, "b": partial})
+    program.release(partial)
+    return kernel
+
+
+def product_step(
+    program: Program,
+    table: CpuTable,
+    problem: Problem,
+    kernel: CpuKernel,
+    places: Places,
+    shortfall: Int | None = None,
+) -> Step:
+    """It compiles what is needed. All that picks code looks at `problem` itself, and so leaves guards."""
+    chosen, threads = route(problem, kernel), program.threads.count
+    schedule = Schedule(table.cpu, largest_problem(problem), kernel, chosen)
+    code: dict[str, int] = {}
+    for generator in generators_for(problem, kernel, chosen):
+        code |= jit.load(generator) if generator else {}
+    top_split = schedule.split(threads)
+    split = schedule.fitted(top_split, problem, threads)
+    return Step(
+        jit.load(Nest(table.driver_isa)),
+        job_record(problem, schedule.blocking, (top_split, split), code, places, shortfall),
+        tasks=ceil_div(problem.batches, split.task_batches) * split.row_tasks * split.column_tasks,
+        threads=split.threads,
+        seconds=split.cycles / CLOCK,
+    )
