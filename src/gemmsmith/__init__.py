@@ -10,8 +10,9 @@ from .core.quantized import Quantized
 from .core.requantize import Requantize
 from .cpu.host import threadpoolctl_plugin as _threadpoolctl_plugin
 from .cpu.host.threads import get_num_threads, num_threads, set_num_threads
+from .operators.convolution import Conv2d
 from .operators.devices import devices, kernels
-from .operators.layers import Conv2d, Gemm
+from .operators.layers import Gemm
 from .operators.matmul import explain, matmul
 from .operators.packed import Packed, pack
 from .operators.saving import load, save

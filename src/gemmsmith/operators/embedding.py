@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from ..core.arrays import host_array
 from ..core.backend import is_host
 from ..core.dtypes import as_dtype
-from .layers import Conv2d, Gemm
+from .convolution import Conv2d
+from .layers import Gemm
 from .packed import Packed
 from .product import Site
 from .window import Convolution

@@ -14,7 +14,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .layers import Conv2d, Gemm
+from .convolution import Conv2d
+from .layers import Gemm
 from .packed import Packed
 
 Saveable = Gemm | Conv2d | Packed

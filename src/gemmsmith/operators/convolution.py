@@ -1,0 +1,105 @@
+"""`Conv2d`: a convolution as a layer."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from ..core.activation import Activation
+from ..core.arrays import Spec, host_array, native_copy
+from ..core.backend import Backend, State
+from ..core.errors import UnsupportedError
+from ..core.options import read_options
+from ..core.quantized import Operand, as_operand
+from ..core.requantize import Requantize
+from .call import Call, read_input, read_out
+from .devices import find_backend
+from .layers import _Layer
+from .packed import Packed, as_matrix, pack_operand
+from .window import Convolution
+
+
+def _has_adjacent_channels(x: Spec) -> bool:
+    """Row pointers need each pixel's channels side by side."""
+    return not x.swapped and (x.shape[3:] in ((0,), (1,)) or x.strides[3:] == (x.dtype.itemsize,))
+
+
+class Conv2d(_Layer):
+    """A 2-D convolution of NHWC input with a (KH, KW, C, N) filter, read in place through row pointers.
+
+    `weights` holds the filter as a (KH·KW·C, N) matrix.
+    """
+
+    __module__ = "gemmsmith"
+
+    def __init__(
+        self,
+        w: Any,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        bias: Any = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        activation: str | Activation | None = None,
+        out_dtype: Any = None,
+        requantize: Requantize | None = None,
+        fast_math: bool = False,
+        quantize_input: str | None = None,
+        kernel: str | None = None,
+        device: Any = None,
+    ) -> None:
+        options = read_options(
+            bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
+        )
+        filters = w._operand() if isinstance(w, Packed) else as_operand(w, "w")
+        shape = filters.spec.shape
+        if len(shape) != 4:
+            raise ValueError(f"w has shape {shape}; it must be (KH, KW, C, N)")
+        self._convolution = Convolution.read((shape[0], shape[1]), stride, padding, dilation)
+        backend = find_backend(device, {"w": filters.array})
+        if backend.device != "cpu":
+            raise UnsupportedError(f"Conv2d runs on the CPU only, not on {backend.device}; pass device='cpu'")
+        self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
+
+    def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
+        return super().__call__(x, out=out, accumulate=accumulate)
+
+    def _fits(self, a: Any) -> bool:
+        return self._convolution.fits(a.shape[1:3])
+
+    def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
+        array, scaling = read_input(a, "x", self._weights._side)
+        convolution, spec = self._convolution, array.spec
+        channels = self._weights.shape[0] // (convolution.taps[0] * convolution.taps[1])
+        if len(spec.shape) != 4 or spec.shape[3] != channels:
+            raise ValueError(f"x has shape {spec.shape}; it must be NHWC, with C = {channels} as in w")
+        copied = array.on_host and not (_has_adjacent_channels(spec) or convolution.is_pointwise(scaling))
+        if copied:
+            array = host_array(native_copy(array.handle), spec.dtype, array.kind)
+        x = Operand(array, scaling)
+        return Call(
+            x, self._weights, read_out(out), bool(accumulate), self._options, backend, convolution, copied
+        )
+
+    def _state(self) -> State:
+        about, arrays = super()._state()
+        taps, stride, dilation, padding = self._convolution
+        geometry = {"taps": taps, "stride": stride, "dilation": dilation, "padding": padding or "same"}
+        return {**about, "convolution": geometry}, arrays
+
+    @classmethod
+    def _restore(cls, about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Self:
+        layer = super()._restore(about, arrays)
+        geometry = about["convolution"]
+        height, width = taps = geometry["taps"]
+        if type(height) is not int or type(width) is not int:
+            raise ValueError(f"the filter's size {taps} is not a pair of integers")
+        layer._convolution = Convolution.read(
+            (height, width), geometry["stride"], geometry["padding"], geometry["dilation"]
+        )
+        if len(layer.weights.shape) != 2 or layer.weights.shape[0] % (height * width):
+            raise ValueError(f"weights of shape {layer.weights.shape} do not hold a {height}×{width} filter")
+        return layer
