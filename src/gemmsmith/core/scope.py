@@ -122,7 +122,7 @@ class Scope:
 
     def resolve(self, size: Int) -> Int:
         """The simplest formula that the guards so far allow."""
-        if isinstance(size, Size) and any(name in self._equal for name in variables_of(size)):
+        if isinstance(size, Size) and not variables_of(size).isdisjoint(self._equal):
             return substitute(
                 size, lambda name: self.resolve(self._equal[name]) if name in self._equal else variable(name)
             )
@@ -190,6 +190,11 @@ class Scope:
         return least, most
 
     def _of_operation(self, operation: Operation) -> Range:
+        if operation not in self._ranges:
+            self._ranges[operation] = self._work_out(operation)
+        return self._ranges[operation]
+
+    def _work_out(self, operation: Operation) -> Range:
         left, right = self._bounds(operation.left), self._bounds(operation.right)
         if operation.name != "//":
             pick = min if operation.name == "min" else max

@@ -6,7 +6,7 @@ and records the answer as a guard. So code written for ints plans for a whole cl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -50,11 +50,12 @@ judge: ContextVar[Judge | None] = ContextVar("judge", default=None)
 class Size:
     """Arithmetic gives a plain int where the variables cancel. Outside a scope, == compares the formulas."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_variables", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash: int | None = None
+        self._variables: frozenset[Atom] | None = None
 
     def __add__(self, other: Int) -> Int:
         return self._plus(other, 1)
@@ -200,14 +201,18 @@ def substitute(size: Int, value_of: Callable[[Any], Int]) -> Int:
     return total
 
 
-def variables_of(size: Int) -> Iterator[Atom]:
-    for product in _terms_of(size):
-        for atom in product:
-            if isinstance(atom, Operation):
-                yield from variables_of(atom.left)
-                yield from variables_of(atom.right)
-            else:
-                yield atom
+def variables_of(size: Int) -> frozenset[Atom]:
+    if not isinstance(size, Size):
+        return frozenset()
+    if size._variables is None:
+        found: set[Atom] = set()
+        for product in size.terms:
+            for atom in product:
+                found |= (
+                    variables_of(atom.left) | variables_of(atom.right) if type(atom) is Operation else {atom}
+                )
+        size._variables = frozenset(found)
+    return size._variables
 
 
 def _terms_of(size: Int) -> Terms:

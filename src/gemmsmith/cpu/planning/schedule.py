@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...core.problem import Problem
-from ...core.scope import current_scope
+from ...core.scope import current_scope, top
 from ...core.sizes import Int, Size, ceil_div, largest, round_up, smallest
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
@@ -19,6 +21,8 @@ _CALL, _SYNCHRONISATION = 1500, 6000
 _LEAST_PER_THREAD = 5000  # of work that repays another thread
 _BALANCED_TASK = 60_000  # tasks of this size let a thread that is late or slow give work away
 _LONGEST_TASK = 500_000_000  # so that Ctrl-C is noticed between tasks
+
+_RIVAL, _MOST_RIVALS = 1.4, 3  # a class keeps so many grids, within this factor of its best
 
 
 class Split(NamedTuple):
@@ -46,24 +50,26 @@ class Schedule:
         return self._grids[threads]
 
     def _quickest_grid(self, threads: int) -> Split:
+        return min(self._grids_for(threads, self._problem.batches), key=lambda grid: grid.cycles)
+
+    def _grids_for(self, threads: int, even_batches: int) -> Iterator[Split]:
+        """One thread alone, then each way to cut the matrices so that `even_batches` of them share evenly."""
         batches = self._problem.batches
-        best = Split(1, batches, 1, 1, False, self._alone + _CALL)
+        yield Split(1, batches, 1, 1, False, self._alone + _CALL)
         threads = min(threads, int(self._alone / _LEAST_PER_THREAD))
         if threads < 2:
-            return best
-        parts = 1 if batches >= 4 * threads else threads // math.gcd(threads, batches)
+            return
+        parts = 1 if batches >= 4 * threads else threads // math.gcd(threads, even_batches)
         for divisor in (divisor for divisor in range(parts, 0, -1) if parts % divisor == 0):
             down, across = min(parts // divisor, self._row_units), min(divisor, self._column_units)
             regions = down * across * batches
             used = min(threads, regions)
             cycles = self._cost.of_region(*self._largest(down, across), used) * ceil_div(regions, used)
-            if cycles + _SYNCHRONISATION + _CALL < best.cycles:
-                best = Split(used, 1, down, across, False, cycles + _SYNCHRONISATION + _CALL)
-        return best
+            yield Split(used, 1, down, across, False, cycles + _SYNCHRONISATION + _CALL)
 
-    def split(self, threads: int) -> Split:
-        """The grid's regions, cut into tasks that fit scratch, balance, and end soon enough."""
-        grid, batches = self.grid(threads), self._problem.batches
+    def split(self, grid: Split) -> Split:
+        """A grid's regions, cut into tasks that fit scratch, balance, and end soon enough."""
+        batches = self._problem.batches
         rows, columns = self._largest(grid.row_tasks, grid.column_tasks)
         regions = grid.row_tasks * grid.column_tasks
         balancing = min(8, int(grid.cycles / _BALANCED_TASK)) if grid.threads > 1 else 1
@@ -79,25 +85,82 @@ class Schedule:
             grid.threads, task_batches, min(row_tasks, self._row_units), column_tasks, rows_first, grid.cycles
         )
 
-    def fitted(self, split: Split, problem: Problem, threads: int) -> Split:
-        """The split for any problem of the class: a smaller one has fewer tasks, and none of them larger."""
-        grid, top = self.grid(threads), self._problem
+    def splits(self, problem: Problem, threads: int) -> tuple[Split, Split]:
+        """For a class: the split with the tallest tasks, which sizes scratch, and the split of each call.
+
+        The best grid depends on how a call's tiles divide among the threads. So a few rivals are kept, each
+        with its cost as a formula of the sizes, and the call takes the cheapest.
+        """
+        grids = self._rivals(problem, threads)
+        tops = [self.split(grid) for grid in grids]
+        fitted = [self._fitted(*pair, problem) for pair in zip(grids, tops, strict=True)]
+        tallest = tops[0]._replace(row_tasks=min(split.row_tasks for split in tops))
+        if len(grids) == 1:
+            return tallest, fitted[0]
+        # The index keeps the scores apart, so that exactly one is the least.
+        scores = [self._formula(grid, problem) * len(grids) + index for index, grid in enumerate(grids)]
+        best = functools.reduce(smallest, scores)
+        taken = [1 - smallest(score - best, 1) for score in scores]
+
+        def pick(values: Sequence[Int]) -> Int:
+            if not any(isinstance(value, Size) for value in values) and len(set(values)) == 1:
+                return values[0]
+            total = sum(value * flag for value, flag in zip(values, taken, strict=True))
+            return smallest(total, max(map(top, values)))  # only to tell the scope its bound
+
+        return tallest, Split(
+            *(pick(values) for values in list(zip(*fitted, strict=True))[:-1]), tallest.cycles
+        )
+
+    def _rivals(self, problem: Problem, threads: int) -> list[Split]:
+        """The quickest grid for the largest problem, then those that a smaller one may prefer."""
+        best, sizes = self.grid(threads), (problem.batches, problem.m, problem.n, problem.k)
+        fixed = [current_scope().bounds(size) for size in sizes]
+        shrinking = math.prod(low / high for low, high in fixed if high)
+        if best.threads == 1 or shrinking == 1:
+            return [best]
+        alone, *shared = self._grids_for(threads, self._problem.batches)
+        if fixed[0][0] != fixed[0][1]:
+            shared += list(self._grids_for(threads, 1))[1:]
+        near = sorted({grid for grid in shared if grid.cycles < _RIVAL * best.cycles}, key=lambda g: g.cycles)
+        small = self._alone * shrinking < 2 * _SYNCHRONISATION
+        return [best, *(grid for grid in near[:_MOST_RIVALS] if grid != best), *[alone] * small]
+
+    def _formula(self, grid: Split, problem: Problem) -> Int:
+        """A grid's cycles for any problem of the class, taking a region's cost to be linear in each size."""
+        mr, nr, most = self.blocking.mr, self.blocking.nr, self._problem
+        most_rows, most_columns = self._largest(grid.row_tasks, grid.column_tasks)
+        fewer_rows = round_up(ceil_div(most_rows, 2), mr) if most_rows > mr else ceil_div(most_rows, 2)
+        whole, part = (
+            self._cost.of_region(rows, most_columns, grid.threads) for rows in (most_rows, fewer_rows)
+        )
+        per_row = max(whole - part, 0) / max(most_rows - fewer_rows, 1)
+        tiles_down, tiles_across = ceil_div(problem.m, mr), ceil_div(problem.n, nr)
+        rows = smallest(ceil_div(tiles_down, grid.row_tasks) * mr, problem.m)
+        columns = smallest(ceil_div(tiles_across, grid.column_tasks) * nr, problem.n)
+        regions = smallest(tiles_down, grid.row_tasks) * smallest(tiles_across, grid.column_tasks)
+        # In 64ths of a cycle for each column, which keeps the coefficients whole.
+        slope, base = (round(64 * cycles / most_columns) for cycles in (per_row, whole - per_row * most_rows))
+        cycles = (slope * rows + base) * columns * ceil_div(regions * problem.batches, grid.threads) // 64
+        if grid.threads == 1:
+            # Only against one thread does K matter, since it scales every grid alike but not their overhead.
+            return cycles - _SYNCHRONISATION * largest(most.k, 1) // largest(problem.k, 1)
+        return cycles
+
+    def _fitted(self, grid: Split, split: Split, problem: Problem) -> Split:
+        """`split` for any problem of the class: a smaller one has fewer tasks, and none of them larger."""
 
         def scaled(tasks: int, regions: int, size: Int, tile: int, most_tiles: int) -> Int:
             if tasks == 1 or type(size) is int:
                 return tasks
             tiles = ceil_div(size, tile)
-            return smallest(round_up(ceil_div(tasks * tiles, most_tiles), regions), tiles)
+            wanted = tasks if tasks == regions else round_up(ceil_div(tasks * tiles, most_tiles), regions)
+            return smallest(wanted, tiles)
 
-        used, task_batches = split.threads, split.task_batches
-        work, most_work = (each.batches * each.m * each.n * largest(each.k, 1) for each in (problem, top))
-        least_work = math.ceil(most_work * _LEAST_PER_THREAD / self._alone)
-        if used > 1 and isinstance(work, Size) and current_scope().bounds(work)[0] < used * least_work:
-            used = smallest(work // least_work, used)  # the smaller problems do not repay every thread
-        if 1 < task_batches < top.batches:
-            task_batches = largest(task_batches * problem.batches // top.batches, 1)
+        task_batches, most_batches = split.task_batches, self._problem.batches
+        if 1 < task_batches < most_batches:
+            task_batches = largest(task_batches * problem.batches // most_batches, 1)
         return split._replace(
-            threads=used,
             task_batches=task_batches,
             row_tasks=scaled(split.row_tasks, grid.row_tasks, problem.m, self.blocking.mr, self._row_units),
             column_tasks=scaled(

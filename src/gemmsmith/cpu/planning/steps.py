@@ -59,8 +59,7 @@ def product_step(
     code: dict[str, int] = {}
     for generator in generators_for(problem, kernel, chosen):
         code |= jit.load(generator) if generator else {}
-    top_split = schedule.split(threads)
-    split = schedule.fitted(top_split, problem, threads)
+    top_split, split = schedule.splits(problem, threads)
     return Step(
         jit.load(Nest(table.driver_isa)),
         job_record(problem, schedule.blocking, (top_split, split), code, places, shortfall),

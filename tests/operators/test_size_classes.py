@@ -1,0 +1,139 @@
+"""One plan serves every size of a class, and what it gives does not depend on which size came first."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith import reference
+from gemmsmith.core.plan_cache import PlanCache
+from gemmsmith.operators import matmul, product
+from tests.support import assert_same_bits
+
+
+def whole(rng, *shape, dtype=np.float32):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def forget_plans(monkeypatch):
+    monkeypatch.setattr(product, "_PLANS", PlanCache(1000))
+    monkeypatch.setattr(matmul, "_SITE", product.Site(constant=False))
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """One entry for each plan that is made."""
+    forget_plans(monkeypatch)
+    made, prepare = [], product._prepare
+    monkeypatch.setattr(product, "_prepare", lambda *arguments: made.append(1) or prepare(*arguments))
+    return made
+
+
+def test_rows_batches_columns_depth_and_strides_all_vary_under_one_plan(plans, rng):
+    for _ in range(30):
+        batch, m, n, k, gap = rng.integers([9, 33, 17, 65, 1], [17, 65, 29, 120, 4])
+        a, b = whole(rng, batch, m, k + gap)[..., :k], whole(rng, batch, k, n)
+        np.testing.assert_array_equal(gs.matmul(a, b), a @ b)
+    assert len(plans) == 1
+
+
+def test_a_bias_an_out_and_a_scale_for_each_row_vary_too(plans, rng):
+    for m, n in rng.integers(33, 64, (10, 2)):
+        a, b, bias = whole(rng, m, 8, dtype=np.int8), whole(rng, 8, n, dtype=np.int8), whole(rng, n)
+        scale, out = 2.0 ** whole(rng, m, 1), np.empty((m, n), np.float32)
+        gs.matmul(gs.Quantized(a, scale), b, bias=bias, out=out)
+        np.testing.assert_array_equal(out, scale * (a.astype(int) @ b) + bias)
+    assert len(plans) == 1
+
+
+def test_images_of_any_size_share_a_plan(plans, rng):
+    w = whole(rng, 3, 3, 4, 5)
+    layer = gs.Conv2d(w, stride=2, padding="same")
+    for size in rng.integers([5, 17, 17], [9, 33, 33], (10, 3)):
+        x = whole(rng, *size, 4)
+        wanted = reference.conv2d(x, w, stride=2, padding="same").value
+        np.testing.assert_array_equal(layer(x), wanted)
+    assert len(plans) == 1
+
+
+def test_sizes_that_do_not_agree_are_refused_within_a_planned_class(rng):
+    a, b, layer = whole(rng, 20, 20), whole(rng, 20, 20), gs.Gemm(whole(rng, 20, 20))
+    gs.matmul(a, b), gs.matmul(a, b, out=a.copy()), gs.matmul(a, b, bias=a[0]), layer(a)
+    shorter = whole(rng, 20, 19)
+    with pytest.raises(ValueError, match="K is 19 in a but 20 in b"):
+        gs.matmul(shorter, b)
+    with pytest.raises(ValueError, match="K is 19 in a but 20 in b"):
+        layer(shorter)
+    with pytest.raises(ValueError, match=r"out has shape \(20, 19\)"):
+        gs.matmul(a, b, out=shorter)
+    with pytest.raises(ValueError, match=r"bias has shape \(19,\)"):
+        gs.matmul(a, b, bias=shorter[0])
+
+
+def test_sums_widen_within_a_class_just_where_they_could_overflow():
+    for k in (65_537, 65_793, 65_794, 70_000):
+        a, b = np.full((1, k), 255, np.uint8), np.full((k, 2), -128, np.int8)
+        assert gs.matmul(a, b, out_dtype="int64")[0, 0] == -255 * 128 * k
+
+
+def test_the_bits_do_not_depend_on_the_sizes_that_came_before(rng, monkeypatch):
+    shapes = rng.integers([5, 129, 1025], [9, 257, 2049], (6, 3))
+    pairs = [(rng.normal(size=(m, k)).astype("f"), rng.normal(size=(k, n)).astype("f")) for m, n, k in shapes]
+    forget_plans(monkeypatch)
+    forwards = [gs.matmul(*pair) for pair in pairs]
+    forget_plans(monkeypatch)
+    for pair, wanted in zip(pairs[::-1], forwards[::-1], strict=True):
+        assert_same_bits(gs.matmul(*pair), wanted)
+
+
+@pytest.mark.parametrize("count", [2, 16])
+def test_both_ends_of_each_class_from_many_threads(count, threads, rng):
+    threads(count)
+    x, w = whole(rng, 1025, 160), whole(rng, 160, 130)
+    layer, wanted = gs.Gemm(w), x @ w
+
+    def call(m):
+        np.testing.assert_array_equal(layer(x[:m]), wanted[:m])
+        np.testing.assert_array_equal(gs.matmul(w.T, x[:m].T), wanted[:m].T)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(
+            pool.map(call, rng.permutation([(1 << power) + end for power in range(11) for end in (0, 1)] * 3))
+        )
+
+
+@pytest.mark.parametrize("make", [np.asarray, gs.quantize], ids=["floats", "quantised"])
+def test_after_warming_up_no_smaller_input_is_planned(make, plans, rng):
+    layer = gs.Gemm(gs.quantize(whole(rng, 24, 16)))
+    layer.warm_up(make(whole(rng, 3, 20, 24)))
+    plans.clear()
+    for batch, length in np.ndindex(3, 20):
+        layer(make(whole(rng, batch + 1, length + 1, 24)))
+    assert not plans
+
+
+def test_a_convolution_warms_up_on_the_images_that_hold_its_filter(plans, rng):
+    layer = gs.Conv2d(whole(rng, 3, 3, 2, 4))
+    layer.warm_up(whole(rng, 1, 9, 9, 2))
+    plans.clear()
+    for height, width in np.ndindex(7, 7):
+        layer(whole(rng, 1, height + 3, width + 3, 2))
+    assert not plans
+
+
+def test_a_plan_keeps_none_of_the_caller_s_arrays(plans, rng):
+    arrays = [whole(rng, 20, 20) for _ in range(4)]
+    gs.matmul(*arrays[:2], bias=arrays[2], out=arrays[3])
+    held = [weakref.ref(array) for array in arrays]
+    del arrays
+    assert plans and not any(each() is not None for each in held)
+
+
+def test_a_full_cache_drops_one_key_at_a_time():
+    cache = PlanCache(3)
+    for key in range(5):
+        cache.add(key, "first")
+    cache.add(4, "second")
+    assert dict(cache) == {2: ("first",), 3: ("first",), 4: ("second", "first")}
