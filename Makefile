@@ -6,7 +6,7 @@ SYSTEM_PACKAGES := pocl-opencl-icd oclgrind llvm-19
 # The reference's products are small, and idle BLAS threads would spin on the other workers' cores.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-all lint test-tools system-packages arm-emulator
+.PHONY: run test test-all lint test-tools system-packages arm-emulator windows-emulator
 
 # A checked benchmark beside NumPy.
 run: $(VENV)/.installed
@@ -15,16 +15,21 @@ run: $(VENV)/.installed
 test: lint test-tools
 	$(PYTEST)
 
-# Also every case that is too slow to run for each change.
+# Also every case that is too slow to run for each change, and other versions of Python and the packages.
 test-all: lint test-tools
+	micromamba create --quiet --yes --prefix .tools/actionlint --channel conda-forge actionlint shellcheck
+	.tools/actionlint/bin/actionlint -shellcheck .tools/actionlint/bin/shellcheck .github/workflows/*.yml
 	$(PYTEST) --exhaustive
+	tools/test-versions.sh lowest
+	tools/test-versions.sh newest
+	tools/test-versions.sh free-threaded
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-tools: $(VENV)/.installed-dev system-packages arm-emulator
+test-tools: $(VENV)/.installed-dev system-packages arm-emulator windows-emulator
 
 # Without these the OpenCL and llvm-mca tests are skipped, or fail where CI=true.
 system-packages:
@@ -39,6 +44,13 @@ arm-emulator: $(if $(filter aarch64 arm64,$(shell uname -m)),,.tools/arm/python)
 
 .tools/arm/python: tools/arm-emulator.sh pyproject.toml | $(BIN)/python
 	@PYTHON=$(BIN)/python tools/arm-emulator.sh $(@D) || echo "Could not set up the Arm emulator."
+
+# The tests under Wine run where it and micromamba are installed. `make test-all` needs them.
+HAS_WINE := $(and $(filter Linux-x86_64,$(shell uname -sm | tr ' ' -)),$(shell command -v wine),$(shell command -v micromamba))
+windows-emulator: $(if $(HAS_WINE),.tools/windows/python)
+
+.tools/windows/python: tools/windows-emulator.sh pyproject.toml | $(BIN)/python
+	@PYTHON=$(BIN)/python tools/windows-emulator.sh $(@D) || echo "Could not set up Python under Wine."
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

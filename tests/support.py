@@ -15,11 +15,14 @@ import gemmsmith as gs
 DATA = Path(__file__).parent / "data"
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's /proc or its limits")
+posix_only = pytest.mark.skipif(
+    os.name != "posix", reason="relies on fork, or on POSIX's permissions or limits"
+)
 
 
 def unavailable(reason: str) -> NoReturn:
-    """Skip for want of a tool that `make test` installs. In CI that is a failure."""
-    if os.environ.get("CI") == "true":
+    """Skip for want of a tool that `make test` installs. In CI that is a failure, on Linux, where it can."""
+    if os.environ.get("CI") == "true" and sys.platform == "linux":
         pytest.fail(reason)
     pytest.skip(reason)
 

@@ -33,7 +33,7 @@ PYTHON
     "$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
         --no-warn-conflicts --target "$root/Lib/site-packages" --upgrade --only-binary :all: \
         --python-version $windows_python --platform win_amd64 --requirement "$folder/requirements.txt" \
-        onnx threadpoolctl pytest pytest-timeout colorama 'safetensors<0.4.4' 'hypothesis<6.140'
+        matplotlib onnx onnxruntime threadpoolctl pytest pytest-timeout colorama 'safetensors<0.4.4' 'hypothesis<6.140'
 }
 
 # Wine's own C runtime lacks functions that NumPy calls, so conda-forge's is used. Python cannot start on the
@@ -44,7 +44,7 @@ write_launcher() {
 set -o pipefail
 unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE PYTHONDONTWRITEBYTECODE
 export WINEPREFIX="$folder/prefix" WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n;winedbg.exe=d;mscoree=;mshtml='
-export WINEPATH="Z:$root;Z:$root/Library/bin" PYTHONPATH="Z:$project/src"
+export WINEPATH="Z:$root;Z:$root/Library/bin" PYTHONPATH="\${PYTHONPATH:+Z:\${PYTHONPATH//:/;Z:};}Z:$project/src"
 { true | wine "$root/python.exe" "\$@" 2>&1 >&3 3>&- | cat >&2; } 3>&1 | cat
 LAUNCHER
     chmod +x "$folder/python"

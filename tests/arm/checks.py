@@ -1,8 +1,11 @@
 """What the tests do inside an Arm process. It does not import pytest, which is slow under emulation."""
 
 import ctypes
+import os
+import tempfile
 from dataclasses import dataclass, replace
 from typing import ClassVar
+from unittest import mock
 
 import numpy as np
 
@@ -136,5 +139,6 @@ def product_with_a_lazy_save_pending():
     return result, held, saved, ctypes.CFUNCTYPE(ctypes.c_uint64)(code["release"])()
 
 
-def compiled_here(unit):
-    return _own_compiler(unit)
+def compiled_here(generator):
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, GEMMSMITH_CACHE_DIR=empty):
+        return _own_compiler(generator)

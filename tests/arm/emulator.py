@@ -53,7 +53,7 @@ class Emulated:
             if kind == "raise":
                 pytest.fail(content, pytrace=False)
             if kind == "compile":
-                self._guest.send(jit.object_code(content))
+                self._guest.send(jit.object_code(*content))
             else:
                 doing = content
 
@@ -70,5 +70,5 @@ class Emulated:
         with theirs:
             number = theirs.fileno()
             self._process = start_arm_python(
-                self._model, "-m", "tests.arm.guest", str(number), pass_fds=[number]
+                self._model, "-m", "tests.arm.guest", str(number), self._model.triple, pass_fds=[number]
             )

@@ -12,6 +12,7 @@ class Model(NamedTuple):
     features: str
     scalable_bytes: int = 0
     streaming_bytes: int = 0
+    triple: str = ""  # to compile for, if not that of Linux
 
     @property
     def cpu(self):
@@ -39,7 +40,9 @@ NEOVERSE_N1 = Model("neoverse-n1", "neoverse-n1", "neon dotprod")
 GRAVITON_3 = Model("graviton3", f"{_MAX},sve256=on,sme=off", f"{_ARMV8_6} sve", 32)
 NEOVERSE_N2 = Model("neoverse-n2", "neoverse-n2,pauth=off", f"{_ARMV8_6} sve", 16)
 A64FX = Model("a64fx", "a64fx", "neon sve", 64)
-APPLE_M4 = Model("apple-m4", f"{_SME},sve=off,sme512=on", f"{_ARMV8_6} sme2", 0, 64)
+APPLE_M4 = Model(
+    "apple-m4", f"{_SME},sve=off,sme512=on", f"{_ARMV8_6} sme2", 0, 64, "arm64-apple-darwin24.0.0"
+)
 # Their two vector lengths differ, so code that took one for the other would fail.
 SME_128 = Model("sme128", f"{_SME},sve256=on,sme128=on", f"{_ARMV8_6} sve sme2", 32, 16)
 SME_256 = Model("sme256", f"{_SME},sve128=on,sme256=on", f"{_ARMV8_6} sve sme2", 16, 32)

@@ -89,7 +89,7 @@ def test_the_callers_za_is_saved(model, on_arm):
 @pytest.mark.parametrize("model", [on(model) for model in EMULATED if model == models.APPLE_M4])
 def test_the_host_compiles_the_same_code_as_an_arm_process(model, on_arm):
     unit = next(microkernels(model.kernels()[0]))
-    assert on_arm(checks.compiled_here, unit) == jit.object_code(unit)
+    assert on_arm(checks.compiled_here, unit) == jit.object_code(unit, model.triple)
 
 
 @pytest.mark.parametrize("model", [on(model) for model in EMULATED if model == models.GRAVITON_3])

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gemmsmith as gs
+from tests.support import posix_only
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_a_file_of_one_tensor_needs_no_name(command, operands):
         ("a.npy b.npy --activation clamp:a,b", ["clamp:a,b"]),
         ("a.npy b.npy --kernel fastest", ["fastest"]),
         ("a.npy b.npy --device tpu", ["tpu"]),
-        ("a.npy b.npy -o nowhere/d.npy", ["nowhere/d.npy", "No such file"]),
+        ("a.npy b.npy -o nowhere/d.npy", [str(Path("nowhere/d.npy")), "No such file"]),
         ("a.npy b.npy -o .", ["not a regular file"]),
     ],
 )
@@ -129,7 +130,7 @@ def test_negative_numbers_as_people_type_them(command, operands, alpha):
     np.testing.assert_allclose(np.load("d.npy"), -1e-3 * a @ w.T, atol=1e-8)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@posix_only
 @pytest.mark.parametrize("name", ["stream.npy", "stream.safetensors"])
 def test_an_operand_from_a_pipe(command, operands, name):
     os.mkfifo(name)

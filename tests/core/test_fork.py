@@ -1,12 +1,10 @@
 """A child runs, whatever another thread of its parent was doing at the fork."""
 
-import os
-
 import pytest
 
-from tests.support import run_python
+from tests.support import posix_only, run_python
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = posix_only
 
 # Runs `work` on a thread, and forks as soon as that enters a function that `caught` picks.
 PROGRAM = """

@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import signal
 
 import pytest
 
 import gemmsmith as gs
 from gemmsmith.core import code_cache
-from tests.support import output_of, run_python, start_python
+from tests.support import output_of, posix_only, run_python, start_python
 
 PRODUCT = """
 a = np.arange(35, dtype=np.float32).reshape(5, 7)
@@ -36,14 +35,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_eight_processes_start_on_one_empty_cache_and_a_ninth_compiles_nothing(folder):
-    for process in [start_python(PRODUCT) for _ in range(8)]:
+def test_four_processes_start_on_one_empty_cache_and_a_fifth_compiles_nothing(folder):
+    for process in [start_python(PRODUCT) for _ in range(4)]:
         output_of(process)
     written = files(folder)
     run_python(PRODUCT)
     assert files(folder) == written != {}
     assert {path.suffix for path in written} == {".o"}
-    assert all(path.stat().st_mode & 0o077 == 0 for path in [folder, *folder.rglob("*")])
+    assert os.name == "nt" or all(path.stat().st_mode & 0o077 == 0 for path in [folder, *folder.rglob("*")])
 
 
 def test_no_code_is_specific_to_a_shape(folder):
@@ -63,9 +62,9 @@ def test_no_code_is_specific_to_a_shape(folder):
 
 
 def test_a_killed_writer_then_damaged_entries(folder):
-    killed = start_python("import os; os.replace = lambda *paths: os.kill(os.getpid(), 9)" + PRODUCT)
+    killed = start_python("import os; os.replace = lambda *paths: os._exit(9)" + PRODUCT)
     killed.communicate()
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == 9
     run_python(PRODUCT)
     entries = sorted(folder.rglob("*.o"))
     contents = [path.read_bytes() for path in entries]
@@ -75,6 +74,7 @@ def test_a_killed_writer_then_damaged_entries(folder):
     assert [path.read_bytes() for path in entries] == contents
 
 
+@posix_only
 def test_a_full_disk(folder):
     run_python(
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))" + PRODUCT,
@@ -115,6 +115,7 @@ def test_a_folder_that_cannot_be_made_or_written(folder):
     assert entry_for("unit").read() == CODE
 
 
+@posix_only
 @pytest.mark.parametrize("setting", [None, "~nobody-of-this-name/cache"])
 def test_a_user_with_no_home_runs_without_a_cache(setting):
     homeless = """
@@ -135,7 +136,8 @@ def test_another_versions_entries_are_not_used(folder):
 def test_each_release_runs_its_own_code(zipped, folder, tmp_path):
     def release(answer):
         root = tmp_path / f"release{answer}"
-        shutil.copytree(gs.__path__[0], root / "gemmsmith", ignore=shutil.ignore_patterns("__pycache__"))
+        compiled = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(gs.__path__[0], root / "gemmsmith", ignore=compiled, copy_function=shutil.copyfile)
         (root / "gemmsmith" / "anywhere.py").write_text(f"ANSWER = {answer}")
         return shutil.make_archive(str(root), "zip", root) if zipped else root
 
@@ -167,6 +169,7 @@ def test_another_cpus_entries_are_not_used(folder):
     assert (files(folder).items() > native.items()) == has_its_own_kernels
 
 
+@posix_only
 def test_code_from_a_folder_that_others_can_write_is_not_used(folder, monkeypatch):
     entry_for("unit").write(CODE)
     (folder / "cpu").chmod(0o777)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from tests.support import assert_same_bits, linux_only, run_python
+from tests.support import assert_same_bits, linux_only, posix_only, run_python
 
 # `product()` is large enough to be shared among threads, and checks its own result.
 PRELUDE = """
@@ -83,6 +83,7 @@ def test_the_thread_count_bounds_the_threads_made(threads):
     assert run_with_pool(code, threads) == str(threads)
 
 
+@posix_only
 def test_fork_during_calls():
     run_with_pool("""
         forever(product)
@@ -131,7 +132,7 @@ def test_ctrl_c_is_answered_within_a_second(threads):
             while time.process_time() < start + 0.4:
                 time.sleep(0.01)
             sent = time.process_time()
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for name, call in long_products.items():
@@ -179,8 +180,8 @@ def test_no_collapse_when_the_cores_are_taken():
 def test_the_callers_floating_point_mode_is_kept_and_does_not_split_the_bits():
     run_with_pool("""
         import ctypes, platform
-        libc = ctypes.CDLL(None)
-        towards_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
+        libc = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+        towards_zero = {"x86_64": 0xC00, "AMD64": 0x300}.get(platform.machine(), 0xC00000)
         x = np.random.default_rng(0).normal(size=(600, 600)).astype(np.float32)
         libc.fesetround(towards_zero)
         shared = gs.matmul(x, x)

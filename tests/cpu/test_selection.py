@@ -7,7 +7,7 @@ import pytest
 
 from gemmsmith.core.selection import select
 from gemmsmith.cpu.host.machine import Cpu
-from gemmsmith.cpu.host.system import Caches
+from gemmsmith.cpu.host.system.base import Caches
 from gemmsmith.cpu.isa import amx, avx2, avx512
 from gemmsmith.cpu.planning import steps
 from gemmsmith.cpu.planning.table import CpuTable

@@ -9,7 +9,8 @@ import pytest
 import threadpoolctl
 
 import gemmsmith as gs
-from gemmsmith.cpu.host import linux_cores, system
+from gemmsmith.cpu.host import system
+from gemmsmith.cpu.host.system import linux_cores
 from tests.support import linux_only, run_python
 
 REPORT = """
@@ -90,7 +91,7 @@ def test_a_containers_quota_on_a_64_core_host(membership, files, wanted, tmp_pat
     monkeypatch.setattr(linux_cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(linux_cores, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
-    assert system.usable_cores() == wanted
+    assert system.running().usable_cores() == wanted
 
 
 def test_a_block_is_for_its_own_thread_and_nests(threads):
@@ -170,7 +171,7 @@ print(gs.get_num_threads(), bool(workers) and all(os.sched_getaffinity(int(w)) =
 
 
 @linux_only
-@pytest.mark.skipif(system.usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(system.running().usable_cores() < 2, reason="needs two cores")
 @pytest.mark.parametrize(
     ("binding", "steps"),
     [
@@ -181,4 +182,4 @@ print(gs.get_num_threads(), bool(workers) and all(os.sched_getaffinity(int(w)) =
 )
 def test_one_threads_narrow_affinity_is_not_inherited(binding, steps):
     unset = {"GEMMSMITH_NUM_THREADS": None, "OMP_NUM_THREADS": None, "OPENBLAS_NUM_THREADS": 1}
-    assert run_python(BOUND.format(steps), **binding, **unset) == f"{system.usable_cores()} True"
+    assert run_python(BOUND.format(steps), **binding, **unset) == f"{system.running().usable_cores()} True"

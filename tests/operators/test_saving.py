@@ -2,6 +2,7 @@ import json
 import mmap
 import pickle
 from typing import Any
+from uuid import uuid4
 
 import ml_dtypes
 import numpy as np
@@ -230,7 +231,7 @@ def test_any_changed_setting_gives_a_working_layer_or_a_plain_error(saved_sample
         {},
     ]
     container[key] = data.draw(strategies.sampled_from(strange))
-    path.unlink()
+    path = path.with_stem(uuid4().hex)  # the last one may still be mapped
     save_file(tensors, path, metadata | {"layers": json.dumps([record])})
     try:
         loaded = gs.load(path)

@@ -45,7 +45,7 @@ def run(request: Request, progress: Progress) -> Report:
     done = 0
     sections = []
     with Workers() as workers:
-        bench = _Bench(request, peers, workers, _CACHE_FILLS * system.caches().l3)
+        bench = _Bench(request, peers, workers, _CACHE_FILLS * system.running().caches().l3)
         for job in jobs:
             comparisons = []
             for shape in job.shapes:

@@ -1,20 +1,25 @@
 """Worker processes, which are kept stopped except while they work: idle thread pools spin."""
 
 import os
-import signal
+import pickle
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from multiprocessing import Pipe
+from contextlib import suppress
 from typing import Any, Self
 
 from gemmsmith.bench.libraries import FIXED_THREAD_COUNT
 from gemmsmith.bench.workloads import Contender
+from gemmsmith.cpu.host import system
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 # These can hold OpenBLAS to kernels for an older CPU.
 _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+if sys.platform == "win32":
+    _OWN_GROUP: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    _OWN_GROUP: dict[str, Any] = {"process_group": 0}
 
 
 class WorkerError(Exception):
@@ -31,35 +36,37 @@ def _environment(library: str, threads: int) -> dict[str, str]:
 
 class Worker:
     def __init__(self, library: str, threads: int) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            # In a group of its own it misses Ctrl-C, and the system hangs it up if this process is killed.
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "gemmsmith.bench.worker", library, str(theirs.fileno())],
-                env=_environment(library, threads),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+        # In a group of its own it misses Ctrl-C, and POSIX hangs it up if this process is killed.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "gemmsmith.bench.worker", library],
+            env=_environment(library, threads),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            **_OWN_GROUP,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._commands, self._replies = self._process.stdin, self._process.stdout
+        self._paused: int | None = None  # its own word for its id, since a launcher may stand in between
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def send(self, command: str, *arguments: Any) -> None:
-        self._process.send_signal(signal.SIGCONT)
-        try:
-            self._connection.send((command, arguments))
-        except ConnectionError:
-            self._process.wait()
+        with suppress(OSError):  # it has ended, as `receive` will say
+            if self._paused and self.alive:
+                system.running().set_paused(self._paused, False)
+            self._paused = None
+            pickle.dump((command, arguments), self._commands)
+            self._commands.flush()
 
     def receive(self) -> Any:
         try:
-            result, error = self._connection.recv()
-        except (EOFError, ConnectionError):
+            result, error, process = pickle.load(self._replies)
+            system.running().set_paused(process, True)
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise WorkerError(f"its process ended with status {self._process.wait()}") from None
-        self._process.send_signal(signal.SIGSTOP)
+        self._paused = process
         if error:
             raise WorkerError(error)
         return result
@@ -70,8 +77,8 @@ class Worker:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        with suppress(OSError), self._process:
+            pass
 
 
 class Workers:

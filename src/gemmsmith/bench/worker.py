@@ -1,6 +1,7 @@
-"""The process that one contender runs in: `python -m gemmsmith.bench.worker LIBRARY DESCRIPTOR`."""
+"""The process that one contender runs in: `python -m gemmsmith.bench.worker LIBRARY`."""
 
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Iterator
@@ -8,10 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import cycle, islice
-from multiprocessing.connection import Connection
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, BinaryIO
 
 from gemmsmith.bench.libraries import Call, Runner
 from gemmsmith.bench.operands import Weights, find_error, random_input
@@ -147,19 +147,21 @@ def copies_to_fill(rotated_bytes: int, weight_bytes: int) -> int:
     return max(1, min(_MOST_COPIES, -(-rotated_bytes // weight_bytes)))
 
 
-def serve(library: str, connection: Connection) -> None:
+def serve(library: str, commands: BinaryIO, replies: BinaryIO) -> None:
     """Answer each command with (result, None) or (None, what went wrong), until the other end closes."""
     service = None
     while True:
-        command, arguments = connection.recv()
+        command, arguments = pickle.load(commands)
         try:
             service = service or Service(library)
             reply: tuple[Any, str | None] = getattr(service, command)(*arguments), None
         except Exception as error:
             reply = None, " ".join(f"{type(error).__name__}: {error}".split())
-        connection.send(reply)
+        pickle.dump((*reply, os.getpid()), replies)
+        replies.flush()
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        serve(sys.argv[1], Connection(int(sys.argv[2])))
+    with suppress(EOFError, OSError), open(os.dup(1), "wb") as answers, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)  # what a library prints must not mix with the replies
+        serve(sys.argv[1], sys.stdin.buffer, answers)

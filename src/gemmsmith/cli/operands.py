@@ -31,6 +31,10 @@ def read_operand(text: str) -> NDArray[Any]:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:
         raise ValueError(f"{text} {_npy_fault(str(error))}") from None
+    except OSError as error:
+        if error.filename:
+            raise
+        raise ValueError(f"{text} cannot be mapped into memory, and may be truncated ({error})") from None
     # This is all that `np.save` records of bfloat16.
     return array.view(BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
 

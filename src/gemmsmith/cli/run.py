@@ -44,6 +44,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     _check_output(arguments.output)
+    # The operands are unmapped by the time that the output takes its place, which may be one of theirs.
+    with replacing(arguments.output) as draft:
+        summary, product = _multiply(arguments, draft)
+    if arguments.json:
+        terminal.print_json({"output": str(arguments.output), **summary})
+    else:
+        print(f"{arguments.output}: {product}, by {summary['kernel']} in {summary['seconds'] * 1e3:,.1f} ms")
+    return 0
+
+
+def _multiply(arguments: argparse.Namespace, output: Path) -> tuple[dict[str, Any], str]:
+    """Writes D, and gives the facts about it and a description of the product."""
     a = _oriented(read_operand(arguments.a), arguments.transpose_a)
     b = _oriented(read_operand(arguments.b), arguments.transpose_b)
     if min(a.ndim, b.ndim) >= 2 and b.shape[-2] != a.shape[-1] == b.shape[-1]:
@@ -60,18 +72,13 @@ def execute(arguments: argparse.Namespace) -> int:
         "device": arguments.device,
     }
     kernel = gs.explain(a, b, **options).chosen
-    with replacing(arguments.output) as draft, draft.open("wb") as file:
-        start = perf_counter()
-        result = np.asarray(gs.matmul(a, b, **options))
-        seconds = perf_counter() - start
+    start = perf_counter()
+    result = np.asarray(gs.matmul(a, b, **options))
+    seconds = perf_counter() - start
+    with output.open("wb") as file:
         np.save(file, result)
-    if arguments.json:
-        summary = {"shape": result.shape, "dtype": result.dtype.name, "kernel": kernel, "seconds": seconds}
-        terminal.print_json({"output": str(arguments.output), **summary})
-    else:
-        product = f"{_describe(a)} · {_describe(b)} → {_describe(result)}"
-        print(f"{arguments.output}: {product}, by {kernel} in {seconds * 1e3:,.1f} ms")
-    return 0
+    summary = {"shape": result.shape, "dtype": result.dtype.name, "kernel": kernel, "seconds": seconds}
+    return summary, f"{_describe(a)} · {_describe(b)} → {_describe(result)}"
 
 
 def _check_output(path: Path) -> None:

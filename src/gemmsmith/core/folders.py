@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 
@@ -25,4 +26,6 @@ def make_private(folder: Path) -> bool:
         status = folder.stat()
     except OSError:
         return False
+    if sys.platform == "win32":  # a user's own folders are private there, by lists that `stat` does not show
+        return True
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022

@@ -41,7 +41,7 @@ else:
 
 def in_child(action: Callable[[], object]) -> None:
     """Run `action` in each child after a fork, on systems that have one."""
-    if sys.platform != "win32":
+    if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=action)
 
 
@@ -72,5 +72,5 @@ def _release() -> None:
     lock.release()
 
 
-if sys.platform != "win32":
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)

@@ -103,7 +103,7 @@ def _quickest(work: Callable[[int], object], threads: int, trials: int = _TRIALS
     spans: list[list[tuple[float, float]]] = [[] for _ in range(trials)]
 
     def take_part(thread: int) -> None:
-        system.settle_on_core(thread)
+        system.running().settle_on_core(thread)
         for trial in spans:
             barrier.wait()
             start = time.perf_counter()

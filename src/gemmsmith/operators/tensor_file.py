@@ -3,6 +3,7 @@
 The safetensors package checks each file, but can neither map tensors into NumPy nor align them.
 """
 
+import errno
 import json
 import math
 import mmap
@@ -14,6 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+
+from ..core.atomic_file import open_replaceable
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64  # a cache line, and the widest vector
@@ -45,8 +48,13 @@ class Entry:
 
 def check_mappable(path: str | os.PathLike[str]) -> None:
     """Comes before opening the file, since opening a pipe can wait for ever."""
-    mode = os.stat(path).st_mode
-    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return  # opening it will say so
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if not stat.S_ISREG(mode):
         kind = "a pipe" if stat.S_ISFIFO(mode) else "a device or a socket"
         raise ValueError(f"{path} is {kind}, which cannot be mapped into memory; save it to a file first")
 
@@ -55,7 +63,7 @@ class TensorFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         check_mappable(path)
-        with open(path, "rb") as file:
+        with open_replaceable(path) as file:
             try:
                 with safe_open(self.path, framework="numpy"):
                     self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,21 +1,18 @@
 """Where a case's arrays lie: in a chosen layout, among canaries, against an unmapped page."""
 
-import ctypes
 import mmap
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gemmsmith.cpu.host import system
 from gemmsmith.reference.expected import Array
 
 # NaN in every float type, so that a gap read into a sum shows.
 _CANARY = 0xFF
 _MARGIN = 256
 _PITCH = 64  # "pitched" rows start at multiples of this, which some kernels require
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 @dataclass(frozen=True)
@@ -61,10 +58,9 @@ def guarded(size: int, edge: str = "end") -> Array:
     """`size` bytes whose "start" or "end" touches a page that faults."""
     page = mmap.PAGESIZE
     usable = -(-size // page) * page
-    whole = np.frombuffer(mmap.mmap(-1, usable + 2 * page, mmap.MAP_PRIVATE), np.uint8)
+    whole = np.frombuffer(system.running().private_pages(usable + 2 * page, page), np.uint8)
     for offset in (0, page + usable):
-        if _libc.mprotect(whole.ctypes.data + offset, page, 0):
-            raise OSError(ctypes.get_errno(), "cannot protect a guard page")
+        system.running().forbid_access(whole.ctypes.data + offset, page)
     start = page if edge == "start" else page + usable - size
     return whole[start : start + size]
 

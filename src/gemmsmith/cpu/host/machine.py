@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import platform
 from dataclasses import dataclass, field
 
 from ...core import fork
+from ..compiler import jit
 from . import system
-from .system import Caches
+from .system.base import Caches
 
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # The vector bytes that kernels exist for. LLVM needs a power of two, and a column of A must fit a cache line.
 _LENGTHS = {"sve": (16, 32, 64, 128, 256), "sme2": (16, 32, 64)}
 
@@ -39,25 +37,25 @@ def detect() -> Cpu:
 
 
 def _detect() -> Cpu:
+    host = system.running()
     from llvmlite import binding
 
-    machine = platform.machine().lower()
-    architecture = _ARCHITECTURES.get(machine, machine)
+    architecture = jit.architecture()
     features: set[str] = set()
     lengths = (0, 0)
     if architecture == "x86_64":
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
-        if "amx-tile" in features and not system.enable_amx():
+        if "amx-tile" in features and not host.enable_amx():
             features.remove("amx-tile")
     elif architecture == "aarch64":
-        features, lengths = system.arm_features(), system.arm_vector_bytes()
+        features, lengths = host.arm_features(), host.arm_vector_bytes()
         features -= {name for name, size in zip(_LENGTHS, lengths, strict=True) if size not in _LENGTHS[name]}
     return Cpu(
         architecture,
         frozenset(features),
         binding.get_host_cpu_name(),
-        system.caches(),
-        system.threads_per_core(),
+        host.caches(),
+        host.threads_per_core(),
         *lengths,
-        cores=os.cpu_count() or 1,
+        cores=host.machine_cores(),
     )

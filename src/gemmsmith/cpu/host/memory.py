@@ -39,7 +39,7 @@ def zeroed_for_weights(size: int) -> NDArray[np.uint8]:
     if size < _HUGE_PAGE:
         return _aligned(np.zeros(size + CACHE_LINE, np.uint8), (size,), np.dtype(np.uint8), CACHE_LINE)
     try:
-        pages = system.private_pages(size, _HUGE_PAGE)
+        pages = system.running().private_pages(size, _HUGE_PAGE)
     except (OSError, OverflowError):
         raise MemoryError(f"packed weights of {size:,} bytes are too large to allocate") from None
     return _aligned(pages, (size,), np.dtype(np.uint8), _HUGE_PAGE)

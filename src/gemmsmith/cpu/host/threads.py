@@ -74,4 +74,4 @@ def _default() -> int:
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         return min(int(outermost), MOST_THREADS)
-    return min(system.usable_cores(), MOST_THREADS)
+    return min(system.running().usable_cores(), MOST_THREADS)

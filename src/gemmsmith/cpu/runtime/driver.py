@@ -46,7 +46,7 @@ class Driver:
 
     isa: Isa
     object_header: int = OBJECT_HEADER
-    exports: ClassVar[tuple[str, ...]] = ("enter", "classify")
+    exports: ClassVar[tuple[str, ...]] = ("enter", "classify", "free_scratch")
 
     def build(self, module: Module) -> None:
         run = define_run(module, self.isa)

@@ -13,9 +13,10 @@ from ...core import fork
 from ..compiler import jit
 from ..compiler.isa import Isa
 from ..host import system
+from ..host.system.base import AFFINITY_BYTES
 from .driver import Driver
 from .ndarrays import check_layout
-from .pool import AFFINITY_BYTES, POOL_BYTES, Pool
+from .pool import POOL_BYTES, Pool
 
 _METH_FASTCALL = 0x80
 
@@ -36,7 +37,9 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 
 def _immortal(size: int) -> int:
     """Zeroed memory that is never freed, because native threads and live functions may outlast Python's."""
-    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", system.libc()))
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
+        ("PyMem_RawCalloc", ctypes.pythonapi)
+    )
     address: int | None = allocate(size + 128, 1)
     if address is None:
         raise MemoryError
@@ -52,11 +55,8 @@ class Runtime:
         self._enter = self._define(code["enter"])
         self.classify: Callable[..., int] = _new_function(self._define(code["classify"]), None, None)
         self.pool = _immortal(POOL_BYTES)
-        libc = system.libc()
-        if libc.pthread_key_create(
-            ctypes.c_void_p(self.pool + Pool.members["scratch_key"].offset), libc.free
-        ):
-            raise MemoryError("the process has no thread-local keys left")
+        scratch_key = ctypes.c_uint64.from_address(self.pool + Pool.members["scratch_key"].offset)
+        scratch_key.value = system.running().thread_key(code["free_scratch"])
         fork.in_child(self._forget_workers)
 
     def function_of(self, frame: NDArray[Any]) -> Callable[..., Any]:
@@ -67,7 +67,7 @@ class Runtime:
     def expect_threads(self, count: int) -> None:
         """Call when planning for `count` threads, so that new workers do not inherit a narrowed affinity."""
         if count > ctypes.c_int64.from_address(self.pool + Pool.members["workers"].offset).value + 1:
-            mask = system.worker_affinity()[:AFFINITY_BYTES].ljust(AFFINITY_BYTES, b"\0")
+            mask = system.running().worker_affinity().ljust(AFFINITY_BYTES, b"\0")
             ctypes.memmove(self.pool + POOL_BYTES - AFFINITY_BYTES, mask, AFFINITY_BYTES)
 
     def _forget_workers(self) -> None:

@@ -6,8 +6,6 @@ caller that finds the pool busy works alone.
 
 from __future__ import annotations
 
-import sys
-
 from ..compiler.ir import (
     I32,
     I64,
@@ -26,18 +24,17 @@ from ..compiler.ir import (
     give,
     loop,
     minimum,
-    stack,
     when,
 )
 from ..compiler.isa import Isa
-from ..host.system import HUGE_PAGE_ADVICE
+from ..host import system
+from ..host.system.base import AFFINITY_BYTES
 from ..host.threads import MOST_THREADS
 from .frame import Frame
 from .spinning import Spinner
 from .team import COUNTER_BYTES, Team, work_through
 
 SCRATCH_BYTES = 14 << 20
-_HUGE_PAGE = 2 << 20
 _SPIN_NANOSECONDS = 400_000  # outlasts the Python between two layers of a model
 _IDLE, _POSTED, _RUNNING = 0, 1, 2
 USABLE_SCRATCH = SCRATCH_BYTES - COUNTER_BYTES
@@ -73,7 +70,6 @@ class Worker(Record):
 
 
 WORKER_BYTES = 256
-AFFINITY_BYTES = 1024  # a mask of cores for new workers, after their records
 POOL_BYTES = WORKER_BYTES * (MOST_THREADS + 1) + AFFINITY_BYTES
 
 
@@ -122,36 +118,29 @@ def define_run(module: Module, isa: Isa) -> Function:
 
 def _define_scratch(module: Module) -> Function:
     """The calling thread's scratch: touched only as far as it is used, and freed when the thread ends."""
+    calls = system.running().calls
+    with module.function("free_scratch", PTR, exported=True) as function:
+        calls.free(function.arguments[0])
     with module.function("scratch", PTR, result=PTR) as function:
         key = Pool(function.arguments[0]).scratch_key
-        known = call("pthread_getspecific", PTR, key)
+        known = calls.thread_value(key)
         with when(known != 0):
             give(known)
-        place, size = stack(8), constant(I64, SCRATCH_BYTES)
-        with when(call("posix_memalign", I32, place, constant(I64, _HUGE_PAGE), size) != 0):
-            give(constant(PTR, 0))
-        memory = place.load(PTR)
-        if HUGE_PAGE_ADVICE:
-            call("madvise", I32, memory, size - _HUGE_PAGE, constant(I32, HUGE_PAGE_ADVICE))
-        call("pthread_setspecific", I32, key, memory)
+        memory = calls.allocate(SCRATCH_BYTES)
+        calls.set_thread_value(key, memory)
         give(memory)
     return function
 
 
 def _hire(pool: Pool, wanted: Value, serve: Function) -> None:
     """Start workers up to `wanted`, or as many as the system allows."""
-    nothing, handle = constant(PTR, 0), stack(8)
+    calls, affinity = system.running().calls, pool.address + (POOL_BYTES - AFFINITY_BYTES)
     with forever() as leave_if:
         leave_if(pool.workers >= wanted)
         worker = pool.worker(pool.workers + 1)
         worker.thread, worker.pool = pool.workers + 1, pool.address
-        call("pthread_mutex_init", I32, worker.mutex, nothing)
-        call("pthread_cond_init", I32, worker.condition, nothing)
-        leave_if(call("pthread_create", I32, handle, nothing, serve.address, worker.address) != 0)
-        if sys.platform == "linux":  # it refuses an empty mask, which leaves the inherited one
-            mask = pool.address + (POOL_BYTES - AFFINITY_BYTES)
-            call("pthread_setaffinity_np", I32, handle.load(PTR), constant(I64, AFFINITY_BYTES), mask)
-        call("pthread_detach", I32, handle.load(PTR))
+        calls.initialise(worker.mutex, worker.condition)
+        leave_if(~calls.start_thread(serve, worker.address, affinity))
         pool.workers = pool.workers + 1
 
 
@@ -176,16 +165,17 @@ def _lead(isa: Isa, pool: Pool, team: Team, wake: Function, take_part: Function)
 
 def _wake_followers(pool: Pool, thread: Value, threads: Value) -> None:
     """Each thread wakes two more, so that no one makes all the system calls."""
+    calls = system.running().calls
     with loop(2 * thread + 1, minimum(2 * thread + 3, threads)) as follower:
         worker = pool.worker(follower)
         with when(worker.address_of("asleep").acquire() != 0):
-            call("pthread_mutex_lock", I32, worker.mutex)
-            call("pthread_mutex_unlock", I32, worker.mutex)
-            call("pthread_cond_signal", I32, worker.condition)
+            calls.lock(worker.mutex)
+            calls.unlock(worker.mutex)
+            calls.signal(worker.condition)
 
 
 def _serve(isa: Isa, worker: Worker, wake: Function, take_part: Function) -> None:
-    state = worker.address_of("state")
+    calls, state = system.running().calls, worker.address_of("state")
     with forever():
         spinner = Spinner(isa)
         with forever() as leave_if:
@@ -197,10 +187,10 @@ def _serve(isa: Isa, worker: Worker, wake: Function, take_part: Function) -> Non
                 take_part(worker.team, worker.thread)
                 state.release(_IDLE)
             with unclaimed, when(spinner.waited.value > _SPIN_NANOSECONDS):
-                call("pthread_mutex_lock", I32, worker.mutex)
+                calls.lock(worker.mutex)
                 worker.address_of("asleep").release(1)
                 fence()  # pairs with the leader's, so that one of the two sees the other's store
                 with when(state.acquire() != _POSTED):
-                    call("pthread_cond_wait", I32, worker.condition, worker.mutex)
+                    calls.wait(worker.condition, worker.mutex)
                 worker.address_of("asleep").release(0)
-                call("pthread_mutex_unlock", I32, worker.mutex)
+                calls.unlock(worker.mutex)
