@@ -5,7 +5,6 @@ The names in `__all__`, and `gemmsmith.torch.accelerate`, are the public interfa
 
 from .core.activation import Activation
 from .core.errors import UnsupportedError
-from .core.quantize import quantize
 from .core.quantized import Quantized
 from .core.requantize import Requantize
 from .cpu.host import threadpoolctl_plugin as _threadpoolctl_plugin
@@ -15,6 +14,7 @@ from .operators.devices import devices, kernels
 from .operators.layers import Gemm
 from .operators.matmul import explain, matmul
 from .operators.packed import Packed, pack
+from .operators.quantize import quantize
 from .operators.saving import load, save
 
 __version__ = "0.1.0"

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import DType, as_dtype
+from .dtypes import FLOAT8, DType, as_dtype
 
 Kind = Literal["numpy", "torch", "cupy", "pyopencl"]
 _DLPACK_CUDA = 2
@@ -80,7 +80,9 @@ _known_dtypes: dict[Any, tuple[DType, bool]] = {}
 def _read_dtype(dtype: Any, argument: str) -> tuple[DType, bool]:
     known = _known_dtypes.get(dtype)
     if known is None:
-        known = _known_dtypes[dtype] = as_dtype(dtype, argument), not getattr(dtype, "isnative", True)
+        known = as_dtype(dtype, argument), not getattr(dtype, "isnative", True)
+        if known[0] is not FLOAT8:  # which most arguments must refuse
+            _known_dtypes[dtype] = known
     return known
 
 

@@ -61,8 +61,11 @@ class DType:
         return dtype
 
 
-_FROM_ML_DTYPES = ("bfloat16", "int4", "uint4")
+_FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "int4", "uint4")
+# float8 is only ever the data of a `Quantized`, which is read under these names.
+_MAY_BE_FLOAT8 = ("data", "dtype", "array", "tensor")
 
+FLOAT8 = DType("float8_e4m3fn", "float", 8)
 FLOAT16 = DType("float16", "float", 16)
 BFLOAT16 = DType("bfloat16", "float", 16)
 FLOAT32 = DType("float32", "float", 32)
@@ -74,9 +77,9 @@ FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})  # the floats that are summed i
 BYTES = frozenset({INT8, UINT8})
 NIBBLES = frozenset({INT4, UINT4})
 WIDE_INTEGERS = frozenset({INT16, INT32, INT64, UINT16, UINT32, UINT64})
-ALL = FLOATS | BYTES | NIBBLES | WIDE_INTEGERS | {FLOAT64}
+ALL = FLOATS | BYTES | NIBBLES | WIDE_INTEGERS | {FLOAT64}  # that a plain array may have
 
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in ALL | {FLOAT8}}
 
 
 def as_dtype(value: Any, argument: str) -> DType:
@@ -93,6 +96,8 @@ def as_dtype(value: Any, argument: str) -> DType:
         raise TypeError(
             f"{argument} has type {name}; use float32, float16, bfloat16, float64 or an integer type"
         )
+    if name == FLOAT8.name and argument not in _MAY_BE_FLOAT8:
+        raise TypeError(f"{argument} has type {name}, which only the data of a gs.Quantized may have")
     return BY_NAME[name]
 
 

@@ -1,95 +1,89 @@
-"""Turning real values into integers with a scale and a zero point."""
+"""Turning real values into levels with a scale and a zero point."""
 
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import as_array, export, host_array
-from .dtypes import BYTES, INT4, INT8, NIBBLES, DType, as_dtype
-from .quantized import Quantized, read_block
+from .dtypes import FLOAT8, INT4, INT8, DType
 
-_Parts = tuple[NDArray[Any], NDArray[np.float32], NDArray[np.int32]]  # data, scales and zero points
-_REDUCED_AXIS = {"tensor": None, "row": -1, "column": -2}
+Floats = NDArray[np.float32]
 
-
-def quantize(
-    x: Any,
-    dtype: Any = "int8",
-    *,
-    per: Literal["tensor", "row", "column"] | None = None,
-    block: int | None = None,
-) -> Quantized:
-    """Quantise `x`, rounding ties to even.
-
-    `per` gives one scale to the whole "tensor" (the default), to each "row" (for `a`) or to each
-    "column" (for `b`). `block` gives one to each run of that many values down a column of `b`.
-
-    int8 maps ±max|x| to ±127. int4 maps the value of largest magnitude to −8. uint8 and uint4 span
-    min(x, 0) to max(x, 0), with a zero point. A torch tensor's 8-bit data is a tensor on the same device;
-    all other data is an ndarray.
-    """
-    target = as_dtype(dtype, "dtype")
-    if target not in BYTES | NIBBLES:
-        raise TypeError(f"dtype is {target}; quantize makes int8, uint8, int4 or uint4")
-    if per not in (None, *_REDUCED_AXIS):
-        raise ValueError(f"per is {per!r}; use 'tensor', 'row' or 'column'")
-    if block is not None and per not in (None, "column"):
-        raise ValueError(f"per is {per!r}, but blocks run down columns; leave out per or block")
-    array = as_array(x, "quantize's x")  # a plain "x" may not have gradients, but weights may
-    values = _finite_float32(array.numpy())
-    axis = _REDUCED_AXIS[per or "tensor"] if block is None else -2
-    if axis is not None and values.ndim < -axis:
-        raise ValueError(
-            f"x has shape {values.shape}; per={per!r} with block={block} needs {-axis} axes or more"
-        )
-
-    if block is None:
-        data, scale, zero_point = _quantize_along(values, axis, target)
-    else:
-        data, scale, zero_point = _quantize_blocks(values, read_block(block), target)
-    if array.kind == "torch" and target in BYTES:
-        data = export(host_array(data), "torch").to(x.device)
-    return Quantized(data, scale, zero_point, block=block)
+_LARGEST_FLOAT8 = 448
 
 
-def _quantize_blocks(values: NDArray[np.float32], block: int, target: DType) -> _Parts:
+class Grid(NamedTuple):
+    """The real values that the levels of `dtype` stand for."""
+
+    dtype: DType
+    scale: Floats
+    zero_point: NDArray[np.int32]
+
+    @staticmethod
+    def spanning(low: NDArray[np.float64], high: NDArray[np.float64], dtype: DType) -> "Grid":
+        if dtype is INT4:
+            step = np.where(high > -low, high, low) / dtype.lowest
+        elif dtype in (INT8, FLOAT8):
+            step = np.maximum(high, -low) / _ends(dtype)[1]
+        else:
+            step = (high - low) / dtype.highest
+        # Any scale keeps zeros at zero, and 1 is valid for either operand.
+        scale = np.where(np.float32(step) == 0, 1, step).astype(np.float32)
+        offset = np.clip(np.rint(-low / scale), 0, dtype.highest) if dtype.kind == "unsigned" else 0
+        return Grid(dtype, scale, np.asarray(offset, np.int32))
+
+    def nearest(self, values: Floats) -> Floats:
+        """The nearest levels, with ties to even."""
+        levels = np.asarray(values / self.scale)
+        if self.dtype is not FLOAT8:
+            np.rint(levels, out=levels)
+            levels += self.zero_point.astype(np.float32)
+        np.clip(levels, *_ends(self.dtype), out=levels)
+        return levels.astype(FLOAT8.numpy).astype(np.float32) if self.dtype is FLOAT8 else levels
+
+    def real(self, levels: Floats) -> Floats:
+        return (levels - self.zero_point.astype(np.float32)) * self.scale
+
+
+def _ends(dtype: DType) -> tuple[int, int]:
+    return (-_LARGEST_FLOAT8, _LARGEST_FLOAT8) if dtype is FLOAT8 else (dtype.lowest, dtype.highest)
+
+
+def range_along(values: Floats, axis: int | None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The least and the greatest, widened to include 0; in float64, as their span can overflow float32."""
+    low = values.min(axis, keepdims=axis is not None, initial=0)
+    high = values.max(axis, keepdims=axis is not None, initial=0)
+    return low.astype(np.float64), high.astype(np.float64)
+
+
+def in_blocks(values: Floats, block: int) -> Floats:
+    """(…, K, N) as (…, blocks, block, N). Zeros change no block's range, so they pad a short last one."""
     *batch, depth, columns = values.shape
     blocks, length = -(-depth // block), min(block, depth)
-    # Zeros change no block's range, so they can fill out a short last block.
     if missing := blocks * length - depth:
         values = np.pad(values, [(0, 0)] * len(batch) + [(0, missing), (0, 0)])
-    data, scale, zero_point = _quantize_along(values.reshape(*batch, blocks, length, columns), -2, target)
-    data = data.reshape(*batch, blocks * length, columns)[..., :depth, :]
-    return data, scale.squeeze(-2), zero_point.squeeze(-2) if zero_point.ndim else zero_point
+    return values.reshape(*batch, blocks, length, columns)
 
 
-def _quantize_along(values: NDArray[np.float32], axis: int | None, target: DType) -> _Parts:
-    """Values that differ only in their place along `axis` share a scale."""
-    # In float64, as the span of two finite float32 values can overflow.
-    low = values.min(axis, keepdims=axis is not None, initial=0).astype(np.float64)
-    high = values.max(axis, keepdims=axis is not None, initial=0).astype(np.float64)
-    if target is INT8:
-        step = np.maximum(high, -low) / target.highest
-    elif target is INT4:
-        step = np.where(high > -low, high, low) / target.lowest
-    else:
-        step = (high - low) / target.highest
-    # Any scale keeps zeros at zero, and 1 is valid for either operand.
-    scale = np.where(np.float32(step) == 0, 1, step).astype(np.float32)
-    offset = 0 if target.lowest else np.clip(np.rint(-low / scale), 0, target.highest)
-    zero_point = np.asarray(offset, np.int32)
-
-    steps = np.asarray(values / scale)
-    np.rint(steps, out=steps)
-    steps += zero_point.astype(np.float32)
-    np.clip(steps, target.lowest, target.highest, out=steps)
-    return steps.astype(target.numpy), scale, zero_point
+def round_to_nearest(
+    values: Floats, dtype: DType, axis: int | None, block: int | None
+) -> tuple[NDArray[Any], Grid]:
+    """The data and its grid. Values share a scale along `axis`, or with `block` within each block."""
+    grouped = values if block is None else in_blocks(values, block)
+    grid = Grid.spanning(*range_along(grouped, axis), dtype)
+    data = grid.nearest(grouped).astype(dtype.numpy)
+    if block is None:
+        return data, grid
+    *batch, blocks, length, columns = data.shape
+    data = data.reshape(*batch, blocks * length, columns)[..., : values.shape[-2], :]
+    return data, Grid(dtype, *(part.squeeze(-2) if part.ndim else part for part in grid[1:]))
 
 
-def _finite_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+def finite_float32(values: NDArray[Any], argument: str) -> Floats:
     with np.errstate(over="ignore"):
         narrowed = values.astype(np.float32, copy=False)
     if not np.isfinite(narrowed).all():
-        raise ValueError("x holds NaN, infinity or a value beyond float32; quantize needs finite values")
+        raise ValueError(
+            f"{argument} holds NaN, infinity or a value beyond float32; quantize needs finite values"
+        )
     return narrowed

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Array, Spec, as_array, compact, export, host_array
-from .dtypes import BYTES, INT16, NIBBLES, DType
+from .dtypes import BYTES, FLOAT8, INT16, NIBBLES, DType
 
 BLOCK_UNIT = 32  # every block is a multiple of this many values along K
 _ORDINARY_EXPONENT = 50
@@ -77,9 +77,10 @@ class Quantized:
     def __init__(self, data: Any, scale: Any, zero_point: Any = 0, *, block: int | None = None) -> None:
         array = as_array(data, "data")
         dtype, shape = array.spec.dtype, array.spec.shape
-        if dtype not in BYTES and dtype not in NIBBLES and dtype is not INT16:
+        if dtype not in BYTES and dtype not in NIBBLES and dtype not in (INT16, FLOAT8):
             raise TypeError(
-                f"data has type {dtype}; use int8, uint8, int4, uint4 or int16, or call gs.quantize on floats"
+                f"data has type {dtype}; use int8, uint8, int4, uint4, int16 or float8_e4m3fn, "
+                "or call gs.quantize on floats"
             )
         if block is not None:
             block = read_block(block)
@@ -175,7 +176,7 @@ class Quantized:
         if self.block is not None:
             owner = np.arange(self.shape[-2]) // self.block
             scale, zero_point = (p if p.size == 1 else p.take(owner, axis=-2) for p in (scale, zero_point))
-        real = np.asarray((array.numpy().astype(np.int32) - zero_point).astype(np.float32) * scale)
+        real = np.asarray((array.numpy().astype(np.float32) - zero_point.astype(np.float32)) * scale)
         exported = export(host_array(real), array.kind)
         return exported.to(self._data.device) if array.kind == "torch" else exported
 
@@ -222,7 +223,7 @@ def quantized_result(data: Any, scaling: Scaling) -> Quantized:
 
 def as_operand(value: Any, argument: str) -> Operand:
     if isinstance(value, Quantized):
-        return Operand(as_array(value._data, argument), value._scaling)
+        return Operand(as_array(value._data, "data"), value._scaling)
     return Operand(as_array(value, argument))
 
 
@@ -267,4 +268,6 @@ def read_integers(values: Any, argument: str, lowest: int, highest: int, limit: 
 
 
 def read_zero_point(zero_point: Any, dtype: DType) -> NDArray[np.int32]:
+    if dtype is FLOAT8:
+        return read_integers(zero_point, "zero_point", 0, 0, f"the range that {dtype} allows")
     return read_integers(zero_point, "zero_point", dtype.lowest, dtype.highest, f"the range of {dtype}")
