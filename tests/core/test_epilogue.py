@@ -10,10 +10,15 @@ from gemmsmith.reference.activations import FUNCTIONS
 from gemmsmith.verify.memory import guarded
 from tests.support import assert_right
 
-ACTIVATIONS = [gs.Activation(name) for name in NAMES if name != "clamp"] + [
+ACTIVATIONS = [gs.Activation(name) for name in NAMES if name not in ("clamp", "linear")] + [
     gs.Activation("clamp", -1.5, 2.5),
     gs.Activation("leaky_relu", -3),
     gs.Activation("elu", 100),
+    gs.Activation("linear", -0.75, 2),
+    gs.Activation("tanh", 1.7159, 2 / 3),
+    gs.Activation("swish", 1.702),
+    gs.Activation("silu", -0.001),
+    gs.Activation("hardsigmoid", 0.2),
 ]
 MAGNITUDES = np.geomspace(1e-37, 3.4e38, 3000)
 POINTS = np.concatenate([np.linspace(-20, 20, 20_001), MAGNITUDES, -MAGNITUDES])
@@ -32,6 +37,14 @@ def assert_accurate(activation, dtype, device):
 
 def test_the_reference_knows_the_same_activations():
     assert set(FUNCTIONS) == set(NAMES)
+
+
+@pytest.mark.parametrize(("name", "defaults"), [("tanh", (1, 1)), ("silu", (1.0,))])
+def test_default_parameters_give_the_plain_function(name, defaults):
+    plain = gs.Activation(name, *defaults)
+    assert (plain, plain.parameters, repr(plain)) == (gs.Activation(name), (), f"Activation({name!r})")
+    assert gs.Activation(name, 2) != plain
+    assert gs.Activation(" Swish", 2) == gs.Activation("silu", 2)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)

@@ -7,6 +7,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith import cuda, reference, verify
 from gemmsmith.core.activation import NAMES
+from gemmsmith.core.arrays import as_array
 from gemmsmith.cuda import device
 from gemmsmith.cuda.cost import Option
 from gemmsmith.cuda.table import TABLE
@@ -85,10 +86,21 @@ def test_int32_sums_wrap(place):
 def test_activations_over_their_range(name, place):
     sizes = np.concatenate([np.linspace(0, 9, 150), np.geomspace(1e-6, 1e18, 40), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)[None]
-    activation = gs.Activation(name, *{"clamp": (-1, 2), "elu": (300,)}.get(name, ()))
+    activation = gs.Activation(name, *{"clamp": (-1, 2), "elu": (300,), "linear": (2, 1)}.get(name, ()))
     one = np.ones((1, 1), np.float32)
     result = gs.matmul(one, x, activation=activation, device=place.device)
     assert_right(result, reference.matmul(one, x, activation=activation))
+
+
+@pytest.mark.parametrize("activation", [gs.Activation("silu", -2), gs.Activation("tanh", 2, 0.5)], ids=repr)
+def test_out_as_its_own_residual_and_a_gate(activation, place, rng):
+    a, b, start, gate = (rng.normal(size=s).astype(np.float32) for s in ((9, 7), (7, 20), (9, 20), (9, 1)))
+    out = place.array(start)
+    gs.matmul(
+        place.array(a), place.array(b), out, residual=out, gate=place.array(gate), activation=activation
+    )
+    expected = reference.matmul(a, b, residual=start, gate=gate, activation=activation)
+    assert_right(as_array(out, "out").numpy(), expected)
 
 
 @pytest.mark.parametrize("a", ["float16", "bfloat16"])

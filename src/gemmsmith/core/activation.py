@@ -15,16 +15,21 @@ _PARAMETERS: dict[str, dict[str, float | None]] = {
     "elu": {"alpha": 1.0},
     "gelu": {},
     "gelu_tanh": {},
-    "silu": {},
+    "silu": {"a": 1.0},
     "sigmoid": {},
-    "tanh": {},
+    "tanh": {"a": 1.0, "b": 1.0},
     "hardswish": {},
+    "hardsigmoid": {"slope": 1 / 6, "offset": 0.5},
+    "linear": {"a": None, "b": None},
     "softplus": {},
     "abs": {},
     "square": {},
     "sqrt": {},
 }
 NAMES = tuple(_PARAMETERS)
+_ALIASES = {"swish": "silu"}
+# With their defaults these are the plain functions, which have no parameters to report or to apply.
+_PLAIN_BY_DEFAULT = ("silu", "tanh", "hardsigmoid")
 _CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
@@ -37,9 +42,9 @@ class Activation:
     def __init__(self, name: str, *parameters: float) -> None:
         if not isinstance(name, str):
             raise TypeError(f"activation is {name!r}; give a name such as 'relu', or a gs.Activation")
-        self._name = name.strip().lower()
+        self._name = _ALIASES.get(spelt := name.strip().lower(), spelt)
         if self._name not in _PARAMETERS:
-            close = difflib.get_close_matches(self._name, NAMES, 1)
+            close = difflib.get_close_matches(self._name, [*NAMES, *_ALIASES], 1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
             raise ValueError(f"activation {name!r} is unknown{hint}; use one of {', '.join(NAMES)}")
         expected = _PARAMETERS[self._name]
@@ -50,6 +55,8 @@ class Activation:
                 f"activation {name!r} got {len(parameters)} parameters; write gs.Activation({usage})"
             )
         self._parameters = tuple(_read_parameter(name, value) for value in (*parameters, *defaults))
+        if self._name in _PLAIN_BY_DEFAULT and self._parameters == tuple(expected.values()):
+            self._parameters = ()
         if self._name == "clamp" and self._parameters[0] > self._parameters[1]:
             raise ValueError(f"activation 'clamp' has bounds {self._parameters}; lo must not exceed hi")
 
@@ -92,3 +99,16 @@ def clamp_bounds(activation: Activation | None) -> tuple[float, ...] | None:
     if activation is None:
         return None
     return activation.parameters if activation.name == "clamp" else _CLAMPS.get(activation.name)
+
+
+def formula_of(activation: Activation | None) -> tuple[str | None, float, float]:
+    """Its name in `epilogue.ACTIVATIONS`, and the two numbers that go with it."""
+    if activation is None:
+        return None, 0.0, 0.0
+    name, parameters = activation.name, activation.parameters
+    if bounds := clamp_bounds(activation):
+        name, parameters = "clamp", bounds
+    elif parameters and name in _PLAIN_BY_DEFAULT:
+        name = f"scaled_{name}"
+    first, second = (*map(float, parameters), 0.0, 0.0)[:2]
+    return name, first, second

@@ -59,7 +59,8 @@ class BindablePlan(Protocol):
         """A function of the handles of operands like those `given`; None if there can be no such function.
 
         It gives the caller's kind of result, or True after writing to "out". With nothing done, it gives None
-        for arrays that it is not for, and for an "out" that is read-only or may overlap an input.
+        for arrays that it is not for, and for an "out" that is read-only or may overlap an input, other
+        than by being the very residual or gate.
         """
 
 

@@ -83,6 +83,8 @@ class Epilogue(NamedTuple):
     rounding: str | None = None  # set when requantising
     exact: bool = False  # requantises the integer sums, not a float result
     extreme: bool = False  # b's scale or alpha is so far from 1 that a partial product could leave the range
+    residual: bool = False  # added before the activation
+    gate: bool = False  # multiplies after it
 
 
 def sign_shift(actual: DType, wanted: DType) -> int:
@@ -149,13 +151,15 @@ def _real_result(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -> Va
     y = _scaled(math, epilogue, math.cast(x, dtype), inputs)
     if epilogue.bias == "real":
         y = math.fma(math.cast(inputs.term("bias"), dtype), inputs.scalar("beta", dtype), y)
+    if epilogue.residual:
+        y = y + math.cast(inputs.term("residual"), dtype)
     if epilogue.accumulate:
         y = y + math.cast(inputs.previous(), dtype)
     if epilogue.activation:
         y = ACTIVATIONS[epilogue.activation](
             math, y, inputs.scalar("first", dtype), inputs.scalar("second", dtype)
         )
-    return y
+    return y * math.cast(inputs.term("gate"), dtype) if epilogue.gate else y
 
 
 def _scaled(math: Math, epilogue: Epilogue, y: Value, inputs: Inputs) -> Value:
@@ -238,6 +242,15 @@ def _gated(math: Math, x: Value, gate: Value) -> Value:
     return math.clamp(x, -1e4, constants.inf) * gate
 
 
+def _scaled_silu(math: Math, x: Value, gain: Value) -> Value:
+    share = _sigmoid(math, x * gain)
+    return math.select(share == 0.0, 0.0, x * share)  # the limit, where x is infinite
+
+
+def _hardsigmoid(math: Math, x: Value) -> Value:
+    return math.clamp(x + 3.0, 0.0, 6.0) / 6.0
+
+
 def _gelu(math: Math, x: Value) -> Value:
     distance = math.clamp(math.abs(x), 0.0, 40.0)
     return math.clamp(x, 0.0, constants.inf) - distance * math.normal_tail(distance)
@@ -261,9 +274,14 @@ ACTIVATIONS: dict[str, Callable[[Math, Value, Value, Value], Value]] = {
     "gelu": lambda math, x, *_: _gelu(math, x),
     "gelu_tanh": lambda math, x, *_: _gelu_tanh(math, x),
     "silu": lambda math, x, *_: _gated(math, x, _sigmoid(math, x)),
+    "scaled_silu": lambda math, x, gain, _: _scaled_silu(math, x, gain),
     "sigmoid": lambda math, x, *_: _sigmoid(math, x),
     "tanh": lambda math, x, *_: math.tanh(x),
-    "hardswish": lambda math, x, *_: _gated(math, x, math.clamp(x + 3.0, 0.0, 6.0) / 6.0),
+    "scaled_tanh": lambda math, x, height, gain: math.tanh(x * gain) * height,
+    "hardswish": lambda math, x, *_: _gated(math, x, _hardsigmoid(math, x)),
+    "hardsigmoid": lambda math, x, *_: _hardsigmoid(math, x),
+    "scaled_hardsigmoid": lambda math, x, slope, offset: math.clamp(math.fma(x, slope, offset), 0.0, 1.0),
+    "linear": lambda math, x, slope, offset: math.fma(x, slope, offset),
     "softplus": lambda math, x, *_: (
         math.clamp(x, 0.0, constants.inf) + math.log1p(math.exp(0.0 - math.abs(x)))
     ),

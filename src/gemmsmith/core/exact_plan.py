@@ -9,6 +9,7 @@ from .arrays import Array
 from .backend import Backend, Plan, Value
 from .problem import Problem
 from .quantized import Operand
+from .terms import ELEMENTWISE
 
 _NOT_TERMS = ("a", "b", "out", "given_bias")
 
@@ -47,7 +48,8 @@ class ExactPlan:
             for (name, form), handle in zip(forms, handles, strict=True):
                 operands[name] = Array(handle, *form) if form else handle
             for name in inputs:
-                if backend.overlaps(operands[name], operands["out"]):
+                in_place = name in ELEMENTWISE and operands[name].handle is operands["out"].handle
+                if not in_place and backend.overlaps(operands[name], operands["out"]):
                     return None
             if plain_b:
                 operands["b"] = Operand(operands["b"], scaling)

@@ -132,6 +132,10 @@ class Frame:
             )
         if spec.shape == self.result_shape:
             return self.of_result(spec)
+        return self.of_regrouped(spec)
+
+    def of_regrouped(self, spec: Spec) -> Access:
+        """The access of an array that has the result's rows split or merged."""
         axes = _axes(spec)
         if len(axes) >= 2 and not (self._a_is_vector or self._b_is_vector) and spec.shape[-1] == self.n:
             *axes, (_, step) = axes

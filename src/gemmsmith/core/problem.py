@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .activation import clamp_bounds
+from .activation import formula_of
 from .arrays import Array, Spec, dense_strides
 from .dtypes import INT16, DType
 from .epilogue import Epilogue, Scalars
@@ -17,7 +17,7 @@ from .quantized import broadcasts_to
 from .requantize import Requantize
 from .rules import Mode, Side, resolve_types
 from .scope import current_scope, top
-from .terms import make_terms
+from .terms import ELEMENTWISE, make_terms
 
 _FEW_COLUMNS = 8
 
@@ -89,10 +89,12 @@ def describe(
     layout: Hashable = None,
     window: Window | None = None,
     spec_of: Callable[[str, Array], Spec] = lambda name, term: term.spec,
+    extras: Mapping[str, Spec] = {},
 ) -> Problem:
     """Check a call's shapes, types and options, and reduce them to a `Problem`.
 
-    `spec_of` describes each term, for a caller whose sizes are variables.
+    `spec_of` describes each term, for a caller whose sizes are variables. `extras` are the call's further
+    operands by name: "residual" and "gate".
     """
     image = a.spec if window else None
     if window:
@@ -102,7 +104,10 @@ def describe(
     frame = Frame(a.spec.shape, b.spec.shape)
     check_weights(b)
     _check_constant_along_k(a, "a", -1, "a scalar or (…, M, 1)")
-    mode, sums, epilogue = resolve_types(a, b, layout is not None, frame.k, out, accumulate, options)
+    elementwise = {name: extras[name] for name in ELEMENTWISE if name in extras}
+    mode, sums, epilogue = resolve_types(
+        a, b, layout is not None, frame.k, out, accumulate, options, elementwise
+    )
     _check_side_shapes(frame, options)
 
     def place(spec: Spec, access: Access, columns: int = 0) -> Placed:
@@ -115,12 +120,11 @@ def describe(
         locate = frame.of_result if name == "bias" else frame.of_a if name.startswith("a_") else frame.of_b
         spec = spec_of(name, array)
         terms[name] = place(spec, locate(spec))
+    for name, spec in elementwise.items():
+        terms[name] = place(spec, _elementwise_access(frame, name, spec, out))
     shape = frame.result_shape
     result = out or Spec(shape, dense_strides(shape, epilogue.result.itemsize), epilogue.result)
-    parameters = clamp_bounds(options.activation) or (
-        options.activation.parameters if options.activation else ()
-    )
-    first, second = (*map(float, parameters), 0.0, 0.0)[:2]
+    _, first, second = formula_of(options.activation)
     out_zero = options.requantize.zero_point if options.requantize else 0
     problem = Problem(
         mode=mode,
@@ -246,6 +250,18 @@ def _check_side_shapes(frame: Frame, options: Options) -> None:
         )
     if options.requantize:
         check_requantize(options.requantize, frame.n)
+
+
+def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None) -> Access:
+    if not spec.dtype.is_float:
+        raise TypeError(f"{name} has type {spec.dtype}; give a float array")
+    if broadcasts_to(spec.shape, frame.result_shape):
+        return frame.of_result(spec)
+    if out is not None and spec.shape == out.shape:
+        return frame.of_regrouped(spec)
+    raise ValueError(
+        f"{name} has shape {spec.shape}, which does not broadcast to the result's {frame.result_shape}"
+    )
 
 
 def check_requantize(stage: Requantize, columns: int) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from .activation import clamp_bounds
+from .activation import formula_of
 from .arrays import Spec
 from .dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLES, DType, promote
 from .epilogue import Epilogue
@@ -74,9 +75,16 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
 
 
 def resolve_types(
-    a: Side, b: Side, packed: bool, depth: int, out: Spec | None, accumulate: bool, options: Options
+    a: Side,
+    b: Side,
+    packed: bool,
+    depth: int,
+    out: Spec | None,
+    accumulate: bool,
+    options: Options,
+    elementwise: Collection[str] = (),
 ) -> tuple[Mode, DType, Epilogue]:
-    """The mode, the type of the kernel's sums, and the epilogue."""
+    """The mode, the type of the kernel's sums, and the epilogue, which has the terms `elementwise`."""
     mode, sums, default = resolve_mode(a, b, packed, options)
     result = _result_type(default, out, accumulate, options)
     requantize = options.requantize
@@ -104,9 +112,10 @@ def resolve_types(
             f"alpha is {options.alpha} and beta is {options.beta}; with a result of {result} both must be 1"
         )
     bias = _bias_stage(mode, b, result, options)
-    activation = options.activation.name if options.activation else None
-    activation = "clamp" if clamp_bounds(options.activation) else activation
+    activation = formula_of(options.activation)[0]
     plain_integer = not result.is_float and not requantize
+    for name in elementwise if plain_integer else ():
+        raise TypeError(f"{name} needs a float result, not {result}; give a float out_dtype, or requantize")
     if plain_integer and options.activation and options.activation.name not in ("relu", "clamp"):
         raise ValueError(
             f"activation is {options.activation.name!r}; a result of {result} takes relu or clamp only"
@@ -118,7 +127,7 @@ def resolve_types(
         may_overflow = bound > INT32.highest or (accumulate and plain_integer and activation is not None)
         wraps_anyway = result is INT32 and not activation
         total = INT64 if may_overflow and not wraps_anyway else INT32
-    exact = requantize is not None and _takes_exact_path(mode, a, bias, activation, options)
+    exact = requantize is not None and _takes_exact_path(mode, a, bias, options, elementwise)
     real = not exact and not plain_integer
     a_scale = real and (a.scaling is not None or (mode is Mode.EXACT and options.quantize_input == "row"))
     b_scale = real and b.scaling is not None and b.scaling.block is None
@@ -134,6 +143,8 @@ def resolve_types(
         rounding=requantize.rounding if requantize else None,
         exact=exact,
         extreme=extreme and (a_scale or b_scale),
+        residual="residual" in elementwise,
+        gate="gate" in elementwise,
     )
     return mode, sums, epilogue
 
@@ -181,13 +192,15 @@ def _bias_stage(mode: Mode, b: Side, result: DType, options: Options) -> Literal
 
 
 def _takes_exact_path(
-    mode: Mode, a: Side, bias: str | None, activation: str | None, options: Options
+    mode: Mode, a: Side, bias: str | None, options: Options, elementwise: Collection[str]
 ) -> bool:
+    activation = options.activation and options.activation.name
     obstacles = {
         "a float a or block scales": mode is not Mode.EXACT or options.quantize_input is not None,
         "more than one scale for a": a.scaling is not None and a.scaling.scale.size != 1,
         "a float bias": bias == "real",
-        f"the activation {activation!r}": activation not in (None, "clamp"),
+        f"the activation {activation!r}": formula_of(options.activation)[0] not in (None, "clamp"),
+        **{f"a {name}": True for name in elementwise},
     }
     found = [name for name, present in obstacles.items() if present]
     if found and options.requantize and options.requantize.rounding != "nearest_even":

@@ -15,7 +15,11 @@ from .options import Bias, Options
 from .quantized import Scaling
 from .requantize import Requantize, fixed_point_of, within_shift_range
 
-TERM_NAMES = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "low", "high")
+# The caller's own float arrays, which broadcast to the result and are read as they lie at each call.
+# Either may be `out` itself, since each element is read before its place is written.
+ELEMENTWISE = ("residual", "gate")
+_MADE = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "low", "high")
+TERM_NAMES = (*_MADE, *ELEMENTWISE)
 _SMALL_BIAS = 1 << 16  # elements; a larger bias is read as it is, to keep scratch bounded
 _ONE = np.ones((), np.float32)
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)

@@ -14,12 +14,14 @@ from ..core.backend import Value
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.scope import current_scope, top
+from ..core.terms import ELEMENTWISE
 from .gemm.kernel import CpuKernel
 from .host.memory import WORTH_ALIGNING, new_result
 from .planning.route import route
 from .planning.steps import add_product
 from .planning.table import CpuTable
 from .runtime.executable import Executable, Maker
+from .runtime.ndarrays import address_of
 from .runtime.program import RESULT, Address, Program, Threads
 from .weights import Panels, parameter_records
 
@@ -63,7 +65,9 @@ class CpuPlan:
         run, kind, dtype = self._function(names, handles, a.kind), a.kind, self._dtype
         if not self._allocates:
             inputs = [
-                i for i, name in enumerate(names) if name != "out" and not isinstance(given[name], Panels)
+                (index, name in ELEMENTWISE)
+                for index, name in enumerate(names)
+                if name != "out" and not isinstance(given[name], Panels)
             ]
             return _checking_out(run, names.index("out"), inputs)
         if kind == "numpy" and not self._scalar:
@@ -126,12 +130,21 @@ class CpuPlan:
         return (np.empty if self._small else new_result), self._dtype.numpy
 
 
-def _checking_out(run: Callable[..., Any], out_at: int, inputs_at: list[int]) -> Callable[..., Any]:
+def _checking_out(run: Callable[..., Any], out_at: int, inputs: list[tuple[int, bool]]) -> Callable[..., Any]:
+    """`inputs` has each input's place, and whether it may be `out` itself."""
+
     def checked(*values: Any) -> Any:
         out = values[out_at]
-        for index in inputs_at:
-            if np.may_share_memory(values[index], out):
+        for index, in_place in inputs:
+            if not (in_place and _is_same(values[index], out)) and np.may_share_memory(values[index], out):
                 return None
         return run(*values) if out.flags.writeable else None
 
     return checked
+
+
+def _is_same(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first is second or (
+        address_of(first) == address_of(second)
+        and (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+    )

@@ -18,8 +18,8 @@ _OFFSET_TERMS = ("row_sums", "column_sums", "a_zero", "b_zero")
 class Output:
     """Where the sums go, and through which steps.
 
-    Each term has one value per row or per column, and those are its lines. The exception is `bias_matrix`,
-    which is laid out like `out`.
+    Each term has one value per row or per column, and those are its lines. Those whose names end in
+    `_matrix` are laid out like `out`.
     """
 
     out: Matrix
@@ -39,10 +39,10 @@ class Output:
     def source(self, sums: DType) -> str:
         """The text for a kernel that hands over sums of type `sums`."""
         by_row = [name for name in self.terms if name in _ROW_TERMS]
-        by_column = [name for name in self.terms if name not in (*_ROW_TERMS, "bias_matrix")]
+        matrices = [name for name in self.terms if name.endswith("_matrix")]
+        by_column = [name for name in self.terms if name not in (*_ROW_TERMS, *matrices)]
         starts = {"out": "out_offset(job, slot, line)"}
-        if "bias_matrix" in self.terms:
-            starts["bias_matrix"] = "bias_matrix_offset(job, batch, line)"
+        starts |= {name: f"{name}_offset(job, batch, line)" for name in matrices}
         sum_type, out_type = c_type(sums), c_type(self.out.dtype)
         types = {"sum": sum_type, "sum_pair": f"{sum_type}2", "sum_run": f"{sum_type}4"}
         types |= {"out": out_type, "out_run": f"{out_type}4"}
@@ -91,8 +91,8 @@ class _Inputs:
         self._math, self._output = math, output
 
     def term(self, name: str) -> Value:
-        if name == "bias" and "bias_matrix" in self._output.terms:
-            return self._element("bias_matrix")
+        if f"{name}_matrix" in self._output.terms:
+            return self._element(f"{name}_matrix")
         side = "row" if name in _ROW_TERMS else "column"
         return self._math.value(self._output.terms[name].dtype, f"{side}->{name}")
 

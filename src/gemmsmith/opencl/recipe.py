@@ -11,6 +11,7 @@ from ..core.dtypes import FLOAT32, INT8, INT64, DType
 from ..core.epilogue import Epilogue, sign_shift
 from ..core.problem import Problem
 from ..core.rules import Mode
+from ..core.terms import ELEMENTWISE
 from .config import Config
 from .emitter import c_type, wrapping
 from .layout import Layout, divide_up
@@ -127,8 +128,8 @@ class Recipe(Steps):
 
     def _term(self, name: str) -> tuple[str, Matrix]:
         dtype, access, _ = self._problem.terms[name]
-        if name == "bias" and access.rows.varies:
-            return "bias_matrix", Matrix(name, dtype, access)
+        if name in ("bias", *ELEMENTWISE) and access.rows.varies:
+            return f"{name}_matrix", Matrix(name, dtype, access)
         return name, Matrix(
             name, dtype, access if name.startswith("a_") else by_columns(access, self._problem.n)
         )

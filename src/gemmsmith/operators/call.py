@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..core.dtypes import FLOAT64, FLOATS
 from ..core.options import Options
 from ..core.quantized import Operand, as_operand
 from ..core.rules import Side
+from ..core.terms import ELEMENTWISE
 from .packed import Packed
 from .window import Convolution
 
@@ -26,6 +28,7 @@ class Call(NamedTuple):
     device: Any = None  # a name, or a back end that replaces the packed weights' own
     convolution: Convolution | None = None
     copied: bool = False  # an input has been replaced by a copy, which a shortcut would not make
+    extras: Mapping[str, Array] = {}  # the further operands that were given, by name; see `with_extras`
 
     def arrays(self) -> dict[str, Array]:
         """The caller's own matrices, by argument."""
@@ -33,6 +36,7 @@ class Call(NamedTuple):
             "a": self.a.array,
             "out": self.out,
             "b": None if isinstance(self.b, Packed) else self.b.array,
+            **self.extras,
         }
         return {name: array for name, array in given.items() if array is not None}
 
@@ -49,6 +53,18 @@ def read_input(a: Any, argument: str, b: Side) -> Operand:
         if dtype in FLOATS or b.scaling or (dtype.bits <= 8 and operand.spec.dtype is FLOAT64):
             return Operand(host_array(operand.array.numpy().astype(np.float32)))
     return operand
+
+
+def with_extras(call: Call, given: Mapping[str, Any]) -> Call:
+    """The call with those of its arguments that plans read in place, under the same names."""
+    extras = {}
+    for name in ELEMENTWISE:
+        if (value := given.get(name)) is not None:
+            extras[name] = array = as_array(value, name)
+            if type(value) in (int, float, list, tuple):  # these have no type of their own
+                types = call.a.spec.dtype, side_of(call.b).spec.dtype, call.options.out_dtype
+                extras[name] = host_array(array.handle.astype("f8" if FLOAT64 in types else "f4"))
+    return call._replace(extras=extras)
 
 
 def read_out(out: Any) -> Array | None:

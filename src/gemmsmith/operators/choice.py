@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 def choose(call: Call, backend: Backend) -> Choice:
     """Validate a call and select its kernel, without running or moving anything. It needs an active scope."""
-    a, b, out, accumulate, options, _, convolution, _ = call
+    a, b, out, accumulate, options = call[:5]
     scope = current_scope()
     specs: dict[str, Spec] = {}
 
@@ -39,13 +39,13 @@ def choose(call: Call, backend: Backend) -> Choice:
                 shape, strides = scope.describe(name, array.handle)
                 specs[name] = spec._replace(shape=shape, strides=strides)
             return specs[name]
-        if array.on_host and name in ("a", "b", "out"):
+        if array.on_host and name in call.arrays():
             return spec._replace(strides=dense_strides(spec.shape, spec.dtype.itemsize), swapped=False)
         return spec
 
     a_spec, window = spec_of("a", a.array), None
-    if convolution:
-        a_spec, window = convolution.over(a_spec, a.scaling)
+    if call.convolution:
+        a_spec, window = call.convolution.over(a_spec, a.scaling)
     side = b._side if isinstance(b, Packed) else Side(spec_of("b", b.array), b.scaling)
     if options.bias:
         given = options.bias.array._replace(spec=spec_of("given_bias", options.bias.array))
@@ -53,11 +53,14 @@ def choose(call: Call, backend: Backend) -> Choice:
 
     def pose(layout: Hashable) -> Problem:
         out_spec = out and spec_of("out", out)
-        return describe(Side(a_spec, a.scaling), side, out_spec, accumulate, options, layout, window, spec_of)
+        extras = {name: spec_of(name, array) for name, array in call.extras.items()}
+        return describe(
+            Side(a_spec, a.scaling), side, out_spec, accumulate, options, layout, window, spec_of, extras
+        )
 
     threads = backend.threads()
     problem = pose(b._storage.layout if isinstance(b, Packed) else None)
-    if out is not None and out.on_host and not is_host(backend) and convolution is None:
+    if out is not None and out.on_host and not is_host(backend) and call.convolution is None:
         # The device gets a dense stand-in, but the caller's own `out` must not overlap itself either.
         describe(Side(a.spec, a.scaling), side_of(b), out.spec, accumulate, options)
     if is_host(backend) and options.kernel is None:

@@ -64,8 +64,10 @@ class Conv2d(_Layer):
             raise UnsupportedError(f"Conv2d runs on the CPU only, not on {backend.device}; pass device='cpu'")
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
 
-    def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
-        return super().__call__(x, out=out, accumulate=accumulate)
+    def __call__(
+        self, x: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
+    ) -> Any:
+        return super().__call__(x, out=out, accumulate=accumulate, residual=residual, gate=gate)
 
     def _fits(self, a: Any) -> bool:
         return self._convolution.fits(a.shape[1:3])

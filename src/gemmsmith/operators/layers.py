@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..core.problem import check_requantize
 from ..core.requantize import Requantize, requantize_from
 from ..core.selection import Explanation, find_kernel
 from ..core.threads import this_thread
-from .call import Call, read_input, read_out
+from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
 from .packed import Packed, pack_for
 from .product import Site
@@ -51,17 +52,25 @@ class _Layer:
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         raise NotImplementedError
 
-    def __call__(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Any:
+    def __call__(
+        self, a: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
+    ) -> Any:
         site = self._site
-        bare = type(a) is ndarray and out is None and accumulate is False
+        bare = type(a) is ndarray and out is residual is gate is None and accumulate is False
         if bare:
             for shortcut in site.shortcuts.get((site.classify(a), this_thread.requested), ()):
                 if (result := shortcut(a)) is not None:
                     return result
-        given, settings = {"a": a, "out": out}, None if bare else (accumulate,)
+        given, settings = (
+            {"a": a, "out": out, "residual": residual, "gate": gate},
+            None if bare else (accumulate,),
+        )
         if not bare and (result := site.repeat(given, settings)) is not None:
             return result
-        return site.run(self._read_call(a, out, accumulate), out, given, settings)
+        return site.run(self._read_given(given, accumulate), out, given, settings)
+
+    def _read_given(self, given: Mapping[str, Any], accumulate: bool) -> Call:
+        return with_extras(self._read_call(given["a"], given["out"], accumulate), given)
 
     def warm_up(self, a: Any) -> None:
         """Compile and plan for inputs like `a` of every size up to its own, so that no later call waits."""
@@ -73,9 +82,12 @@ class _Layer:
     def _fits(self, a: Any) -> bool:
         return True
 
-    def explain(self, a: Any, *, out: Any = None, accumulate: bool = False) -> Explanation:
+    def explain(
+        self, a: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
+    ) -> Explanation:
         """Which kernel this call would run, and why not the others. It runs nothing."""
-        return explanation_of(self._read_call(a, out, accumulate))
+        given = {"a": a, "out": out, "residual": residual, "gate": gate}
+        return explanation_of(self._read_given(given, accumulate))
 
     def _state(self) -> State:
         weights, packed_arrays = self._weights._state()
@@ -160,7 +172,7 @@ class _Layer:
 
 
 class Gemm(_Layer):
-    """A layer that computes `activation(alpha · a @ b + beta · bias)` on a snapshot of `b` and `bias`."""
+    """A layer that computes `matmul`'s formula on a snapshot of `b` and `bias`."""
 
     __module__ = "gemmsmith"
 

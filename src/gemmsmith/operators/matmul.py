@@ -13,7 +13,7 @@ from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
 from ..core.threads import this_thread
-from .call import Call, read_input, read_out
+from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
 from .devices import canonical_name
 from .packed import Packed
@@ -27,9 +27,11 @@ _ONE = 1.0  # the default itself, which `is` recognises faster than == compares
 def matmul(
     a: Any,
     b: Any,
-    *,
     out: Any = None,
+    *,
     accumulate: bool = False,
+    residual: Any = None,
+    gate: Any = None,
     bias: Any = None,
     alpha: float = _ONE,
     beta: float = _ONE,
@@ -41,13 +43,14 @@ def matmul(
     kernel: str | None = None,
     device: Any = None,
 ) -> Any:
-    """`activation(alpha · a @ b + beta · bias + (out if accumulate else 0))`, with `np.matmul`'s shapes.
+    """`activation(alpha · a @ b + beta · bias + residual + (out if accumulate else 0)) · gate`.
 
-    A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
+    Shapes are `np.matmul`'s. A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
     """
     bare = (
         type(a) is type(b) is ndarray
         and requantize is out is activation is bias is quantize_input is out_dtype is kernel is device is None
+        and residual is gate is None
         and alpha is beta is _ONE
         and accumulate is fast_math is False
     )
@@ -55,7 +58,8 @@ def matmul(
         for shortcut in _SITE.shortcuts.get((_SITE.classify(a, b), this_thread.requested), ()):
             if (result := shortcut(a, b)) is not None:
                 return result
-    given, settings = {"a": a, "b": b, "bias": bias, "out": out}, None
+    extras = {"residual": residual, "gate": gate}
+    given, settings = {"a": a, "b": b, "bias": bias, "out": out, **extras}, None
     if not bare:
         settings = (
             accumulate,
@@ -76,15 +80,17 @@ def matmul(
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )
-    return _SITE.run(_read_call(a, b, out, accumulate, options, device), out, given, settings)
+    return _SITE.run(_read_call(a, b, out, accumulate, options, device, extras), out, given, settings)
 
 
 def explain(
     a: Any,
     b: Any,
-    *,
     out: Any = None,
+    *,
     accumulate: bool = False,
+    residual: Any = None,
+    gate: Any = None,
     bias: Any = None,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -100,10 +106,13 @@ def explain(
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )
-    return explanation_of(_read_call(a, b, out, accumulate, options, device))
+    extras = {"residual": residual, "gate": gate}
+    return explanation_of(_read_call(a, b, out, accumulate, options, device, extras))
 
 
-def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any) -> Call:
+def _read_call(
+    a: Any, b: Any, out: Any, accumulate: bool, options: Options, device: Any, extras: dict[str, Any]
+) -> Call:
     device = None if device is None else canonical_name(device)
     right: Operand | Packed
     if isinstance(b, Packed):
@@ -117,4 +126,4 @@ def _read_call(a: Any, b: Any, out: Any, accumulate: bool, options: Options, dev
         on_gpu = not left.array.on_host or device not in (None, "cpu")
     if on_gpu and options.bias:
         options = options._replace(bias=options.bias._replace(convert=True))
-    return Call(left, right, read_out(out), bool(accumulate), options, device)
+    return with_extras(Call(left, right, read_out(out), bool(accumulate), options, device), extras)

@@ -16,7 +16,7 @@ from ..core.exact_plan import ExactPlan
 from ..core.plan_cache import PlanCache
 from ..core.quantized import Operand, Quantized, Scaling, quantized_result
 from ..core.scope import Scope
-from ..core.terms import Terms, make_terms
+from ..core.terms import ELEMENTWISE, Terms, make_terms
 from .call import Call, side_of
 from .choice import backend_of, choose
 from .keys import Classifier, Unrepeatable, exact_class, key_of
@@ -147,10 +147,18 @@ class Site:
 
 def _plans_for(call: Call, backend: Backend) -> Iterator[_Prepared]:
     """Those in the cache that may serve, then a new one."""
-    a, b, out, accumulate, options, _, convolution, _ = call
+    a, b, out, accumulate, options = call[:5]
     packed = isinstance(b, Packed) and b._form
-    settings: Any = packed, accumulate, options.form(), convolution, backend, backend.revision()
-    operands = a, None if packed else b, options.bias and options.bias.array, out
+    settings: Any = (
+        packed,
+        accumulate,
+        options.form(),
+        call.convolution,
+        backend,
+        backend.revision(),
+        *call.extras,
+    )
+    operands = a, None if packed else b, options.bias and options.bias.array, out, *call.extras.values()
     key, _ = key_of(operands, settings, backend.classifier() if is_host(backend) else exact_class)
     for prepared in _PLANS.get(key, ()):
         # Other weights of this form may have been given a second layout that these lack.
@@ -183,6 +191,7 @@ def _operands(
         if isinstance(b, Packed)
         else Operand(_moved(backend, b.array, like), b.scaling),
         **terms.arrays,
+        **{name: _moved(backend, array, like) for name, array in call.extras.items()},
     }
     if bias:
         operands["given_bias"] = bias.array
@@ -248,4 +257,14 @@ def _separated(backend: Backend, call: Call, out: Array, like: Array | None) -> 
     if bias is not None and clashes(bias.array):
         bias = bias._replace(array=backend.copy(bias.array, like))
         call = call._replace(options=call.options._replace(bias=bias), copied=True)
+    for name, array in call.extras.items():
+        if clashes(array) and not (name in ELEMENTWISE and _is_same(array, out)):
+            call = call._replace(extras={**call.extras, name: backend.copy(array, like)}, copied=True)
     return call
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    """Whether each element of one lies just where the other's does."""
+    if first.spec != second.spec or not first.on_host:
+        return first.handle is second.handle
+    return bool(first.handle.ctypes.data == second.handle.ctypes.data)

@@ -25,9 +25,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "elu": lambda x, alpha=1.0: np.where(x < 0, alpha * np.expm1(x), x),
     "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x, a=1.0: x * _sigmoid(a * x),
     "sigmoid": _sigmoid,
-    "tanh": np.tanh,
+    "tanh": lambda x, a=1.0, b=1.0: a * np.tanh(b * x),
+    "hardsigmoid": lambda x, slope=1 / 6, offset=0.5: np.clip(slope * x + offset, 0, 1),
+    "linear": lambda x, a, b: a * x + b,
     "hardswish": lambda x: x * (np.clip(x + 3, 0, 6) / 6),
     "softplus": lambda x: np.logaddexp(0, x),
     "abs": np.abs,
@@ -40,7 +42,7 @@ _LOWEST_AT = {"gelu": -0.751792, "gelu_tanh": -0.752461, "silu": -1.278465, "har
 
 def _parts(activation: Any) -> tuple[str, tuple[float, ...]]:
     if isinstance(activation, str):
-        return activation, ()
+        return "silu" if activation == "swish" else activation, ()
     return activation.name, tuple(activation.parameters)
 
 
@@ -61,7 +63,10 @@ def activate(activation: Any, x: Array, error: Array) -> tuple[Array, Array]:
     name, parameters = _parts(activation)
     function = FUNCTIONS[name]
     value = function(x, *parameters)
-    extremes = (x - error, x + error, np.clip(_LOWEST_AT.get(name, 0), x - error, x + error))
+    turn = _LOWEST_AT.get(name, 0) / ((parameters[0] or 1) if name == "silu" and parameters else 1)
+    if name in ("linear", "hardsigmoid"):
+        error = error + 2.0**-22 * np.where(np.isfinite(x), np.abs(x), 0)  # its two terms may cancel
+    extremes = (x - error, x + error, np.clip(turn, x - error, x + error))
     spread = np.maximum.reduce([np.abs(function(point, *parameters) - value) for point in extremes])
     undefined = np.isinf(error)
     if limits(activation) is None:

@@ -1,4 +1,4 @@
-"""D = activation(alpha · A·B + beta · bias + previous)."""
+"""D = activation(alpha · A·B + beta · bias + residual + previous) · gate."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from gemmsmith.reference.expected import Array, Expected
 from gemmsmith.reference.operand import NARROW_FLOATS, Operand
 from gemmsmith.reference.rounding import requantize_reals, requantize_sums
 
-# Scales, alpha, beta, the bias and the previous result are each rounded once and applied once.
-_EPILOGUE_ROUNDINGS = 10
+# Scales, alpha, beta, the bias, the residual and the previous result are each rounded once and applied once.
+_EPILOGUE_ROUNDINGS = 12
 
 
 @np.errstate(all="ignore")
@@ -19,6 +19,8 @@ def matmul(
     b: Any,
     *,
     previous: Any = None,
+    residual: Any = None,
+    gate: Any = None,
     bias: Any = None,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -42,7 +44,8 @@ def matmul(
         product_scale = left.scale * (1 if right.blocked else right.scale)
         if right.data.ndim == 1 and product_scale.ndim:
             product_scale = product_scale[..., 0]  # the result has no column axis
-        if exact_sums and whole_bias and left.scale.size == 1 and limits(activation) and alpha == beta == 1:
+        only_clamped = limits(activation) and alpha == beta == 1 and residual is None and gate is None
+        if exact_sums and whole_bias and left.scale.size == 1 and only_clamped:
             return requantize_sums(_integer_sums(left, right, bias), product_scale, requantize, activation)
         if exact_sums and whole_bias and bias is not None:
             bias = bias * product_scale  # it counts steps of the sum, not real units
@@ -55,8 +58,7 @@ def matmul(
     if alpha == 0:
         product = size = error = np.zeros_like(product)
     terms = [] if bias is None else [beta * bias.astype(np.float64)]
-    if previous is not None:
-        terms.append(np.asarray(previous).astype(np.float64).reshape(product.shape))
+    terms += [_like_result(term, product) for term in (residual, previous) if term is not None]
     value = np.asarray(alpha * product + sum(terms))
     size = abs(alpha) * size + sum(map(np.abs, terms))
     error = abs(alpha) * error + _EPILOGUE_ROUNDINGS * float(precision.eps) / 2 * size
@@ -65,9 +67,26 @@ def matmul(
     value, error = activate(
         activation, value, np.where(unsure, np.inf, np.where(np.isfinite(value), error, 0))
     )
+    if gate is not None:
+        value, error = _gated(value, error, _like_result(gate, product), precision)
     if requantize is not None:
         return requantize_reals(value, error, product_scale, requantize)
     return Expected.within(value, error, dtype)
+
+
+def _like_result(term: Any, product: Array) -> Array:
+    """It broadcasts to the result, or else has the result's rows split or merged."""
+    values = np.asarray(term).astype(np.float64)
+    return values.reshape(product.shape) if values.size == product.size else values
+
+
+def _gated(value: Array, error: Array, gate: Array, precision: "np.finfo[Any]") -> tuple[Array, Array]:
+    gated = np.asarray(value * gate)
+    spread = error * np.abs(gate) * (1 + float(precision.eps)) + 2 * float(precision.eps) * np.abs(gated)
+    # An infinite gate shows the sign of a value that may be all error.
+    undefined = np.isinf(error) | (np.isinf(gate) & (np.abs(value) <= error) & (error > 0))
+    spread = np.where(np.isfinite(gated), spread + float(precision.smallest_normal) * (gated != 0), 0)
+    return gated, np.where(undefined, np.inf, spread)
 
 
 def dtype_named(given: Any) -> np.dtype[Any]:

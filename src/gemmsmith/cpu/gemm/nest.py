@@ -113,22 +113,23 @@ def _multiply_task(region: Function, work: Work, index: Value, followed: Value) 
         work.batch = batch
         region(work.address, row, row_end - row, column, column_end, horizon)
     with when(repeats):
-        _repeat_strips(work, row_end - row, first_batch + 1, last_batch)
+        _repeat_strips(work, row, row_end - row, first_batch + 1, last_batch)
 
 
-def _repeat_strips(work: Work, rows: Value, first_batch: Value, last_batch: Value) -> None:
+def _repeat_strips(work: Work, first_row: Value, rows: Value, first_batch: Value, last_batch: Value) -> None:
     """Move the last batch's pointers on to the next, since the nest costs more than so small a product."""
     job, scratch = work.job, work.address
     out_table = scratch + job.scratch.out_table_at
     out = Variable(entry_of(out_table, 0))
     work.tabled = -1
-    with loop(first_batch, last_batch):
+    with loop(first_batch, last_batch) as batch:
+        work.batch = batch
         work.a_offset, work.b = work.a_offset + job.a.batch.stride, work.b + job.b.batch.stride
         out.add(job.out.batch.stride)
         fill_evenly(out_table, out.value, job.out.rows.stride, rows)
         with loop(0, rows, job.blocks.mr) as row:
             work.a_rows, work.out_rows = scratch + job.scratch.source_table_at + row * 8, out_table + row * 8
-            work.rows = minimum(job.blocks.mr, rows - row)
+            work.row, work.rows = first_row + row, minimum(job.blocks.mr, rows - row)
             call(job.code.multiply, VOID, work.address)
 
 

@@ -151,7 +151,9 @@ class Fused(Record):
     fixed = True
     scale = Field()
     bias = Field()
+    residual = Field()
     clamp = Field()
+    gate = Field()
 
 
 class Job(Record):

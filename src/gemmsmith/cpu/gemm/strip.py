@@ -151,21 +151,33 @@ def _finish_in_registers(
     like: Value,
     last_lanes: Value | None,
 ) -> None:
-    """Scale, bias and clamp, with the same operations as `core.epilogue.finish` and so the same bits."""
-    job, type = tile.work.job, like.type
+    """The short epilogues, with the same operations as `core.epilogue.finish` and so the same bits."""
+    work, job, type = tile.work, tile.work.job, like.type
+
+    def load(start: Value, vector: int) -> Value:
+        return load_lanes(
+            tile.isa, start + vector * type.size, type, last_lanes if vector == tile.vectors - 1 else None
+        )
+
+    def rows_of(name: str) -> list[Value]:
+        term = job.term(name)
+        start = term.start + work.batch * term.batch.stride + tile.column * type.element.size
+        return [start + (work.row + tile.row_number(row)) * term.rows.stride for row in range(tile.rows)]
+
     with when(job.fused.scale != 0):
         alpha = job.scalars.alpha.to(type.element).splat(type)
         update(lambda total, *_: total * alpha)
     with when(job.fused.bias != 0):
-        start = tile.work.job.term("bias").start + tile.column * type.element.size
-        bias = [
-            load_lanes(
-                tile.isa, start + vector * type.size, type, last_lanes if vector == tile.vectors - 1 else None
-            )
-            for vector in range(tile.vectors)
-        ]
+        start = job.term("bias").start + tile.column * type.element.size
+        bias = [load(start, vector) for vector in range(tile.vectors)]
         beta = job.scalars.beta.to(type.element).splat(type)
         update(lambda total, _, vector: intrinsic("fmuladd", bias[vector], beta, total))
+    with when(job.fused.residual != 0):
+        residuals = rows_of("residual")
+        update(lambda total, row, vector: total + load(residuals[row], vector))
     with when(job.fused.clamp != 0):
         low, high = (bound.to(type.element).splat(type) for bound in (job.scalars.first, job.scalars.second))
         update(lambda total, *_: minimum(maximum(total, low), high))
+    with when(job.fused.gate != 0):
+        gates = rows_of("gate")
+        update(lambda total, row, vector: total * load(gates[row], vector))

@@ -128,8 +128,12 @@ class Tile:
         part.sums = self.sums + row * self.work.job.scratch.sums_stride
         return part
 
+    def row_number(self, row: int) -> Value | int:
+        """Within the strip. A padding row stands for the last true one."""
+        return minimum(row, self.work.rows - 1) if self.clamp_rows else self._first_row + row
+
     def row_entry(self, table: Value, row: int) -> Value:
-        return entry_of(table, minimum(row, self.work.rows - 1) if self.clamp_rows else self._first_row + row)
+        return entry_of(table, self.row_number(row))
 
     def a(self, row: int) -> Value:
         """The start of a row, for the current run of K."""

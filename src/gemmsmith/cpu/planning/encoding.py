@@ -79,6 +79,8 @@ def job_record(
             scale=problem.scalars.alpha != 1,
             bias=problem.epilogue.bias is not None,
             clamp=problem.epilogue.activation is not None,
+            residual=problem.epilogue.residual,
+            gate=problem.epilogue.gate,
         ),
         a=Access.encode(problem.a.access, places["a"]),
         b=Access.encode(_access_of_b(problem), places["b"]),

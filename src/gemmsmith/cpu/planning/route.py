@@ -8,6 +8,7 @@ from ...core.dtypes import BYTES, INT8
 from ...core.epilogue import sign_shift
 from ...core.problem import Placed, Problem
 from ...core.rules import Mode
+from ...core.terms import ELEMENTWISE
 from ..gemm.kernel import CpuKernel
 from ..gemm.layout import Format
 from ..gemm.multipliers import Multiplier
@@ -109,9 +110,16 @@ def _fuses(problem: Problem) -> bool:
         return False
     if not problem.sums.is_float:
         return bias is None and epilogue.activation is None
-    return epilogue.activation in (None, "clamp") and (
-        bias is None or (_is_row_vector(bias) and bias.dtype is problem.sums)
+    elementwise = [problem.terms[name] for name in ELEMENTWISE if name in problem.terms]
+    return (
+        epilogue.activation in (None, "clamp")
+        and (bias is None or (_is_row_vector(bias) and bias.dtype is problem.sums))
+        and all(_has_even_rows(term) and term.dtype is problem.sums for term in elementwise)
     )
+
+
+def _has_even_rows(term: Placed) -> bool:
+    return term.contiguous and not term.swapped and all(len(walk.axes) <= 1 for walk in term.access[:2])
 
 
 def _is_row_vector(term: Placed) -> bool:
