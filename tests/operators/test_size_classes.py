@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith import reference
+from gemmsmith import reference, verify
 from gemmsmith.core.plan_cache import PlanCache
 from gemmsmith.operators import matmul, product
 from tests.support import assert_same_bits
@@ -137,3 +137,8 @@ def test_a_full_cache_drops_one_key_at_a_time():
         cache.add(key, "first")
     cache.add(4, "second")
     assert dict(cache) == {2: ("first",), 3: ("first",), 4: ("second", "first")}
+
+
+def test_the_checker_s_cases_at_the_ends_of_each_class(exhaustive):
+    report = verify.check_size_classes(level="full" if exhaustive else "quick")
+    assert report.ok, report

@@ -72,6 +72,8 @@ def _workload_names(request: Request) -> list[str]:
     shapes = request.shapes_or("layers")
     if all(shape.window for shape in shapes):
         return ["conv"]
+    if all(shape.changing for shape in shapes):
+        return ["float32", "matmul-transposed"]
     return ["matmul" if any(shape.batch > 1 for shape in shapes) else "float32"]
 
 
@@ -88,6 +90,8 @@ def _peer_libraries(request: Request) -> tuple[str, ...]:
 def _shapes(name: str, request: Request) -> list[Shape]:
     workload = WORKLOADS[name]
     shapes = request.shapes_or(*workload.suites)
+    # Packed weights cannot grow.
+    shapes = [shape for shape in shapes if shape.changing != "n" or not workload.recipe.packed]
     for shape in shapes:
         if workload.is_convolution != (shape.window is not None):
             kind = "convolutions, such as the suite resnet18" if workload.is_convolution else "matrix shapes"

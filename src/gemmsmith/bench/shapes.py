@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,18 @@ class Shape:
     """Its users meet these weights once per pass over a large model, and so never in a cache."""
     window: Window | None = None
     stored: StoredMatrix | None = None
+    changing: Literal["m", "n"] | None = None
+    """A call is one product at each size up to this: rows in random order, or columns as they grow."""
 
     @property
     def operations(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        whole = 2 * self.batch * self.m * self.n * self.k
+        return whole * (int(getattr(self, self.changing)) + 1) // 2 if self.changing else whole
 
     def __str__(self) -> str:
         if window := self.window:
             return f"{window.image}² {window.channels}→{self.n} {window.taps}×{window.taps}/{window.stride}"
-        product = f"{self.m}×{self.n}×{self.k}"
+        product = "×".join(f"{'1…' * (self.changing == axis)}{getattr(self, axis)}" for axis in "mnk")
         return product if self.batch == 1 else f"{self.batch} of {product}"
 
 
@@ -93,6 +97,8 @@ SUITES: dict[str, tuple[Shape, ...]] = {
     "batched": _parse_all("96 of 128x128x32, 96 of 128x32x128, 4096 of 8x8x8"),
     "decode": tuple(Shape(m, n, k, rotate=True) for n, k in _DECODER_WEIGHTS for m in (1, 4, 32)),
     "one-row": tuple(Shape(1, n, k, rotate=True) for n, k in _DECODER_WEIGHTS),
+    # A layer under requests of any length, and queries against a growing cache of keys.
+    "changing": (Shape(600, 256, 256, changing="m"), Shape(1, 512, 64, batch=12, changing="n")),
     "tiny": (Shape(8, 8, 8),),
     # Every distinct convolution of ResNet-18 on one 224×224 image.
     "resnet18": (

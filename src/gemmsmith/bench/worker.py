@@ -13,8 +13,10 @@ from statistics import median
 from time import perf_counter
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from gemmsmith.bench.libraries import Call, Runner
-from gemmsmith.bench.operands import Weights, find_error, random_input
+from gemmsmith.bench.operands import Array, Weights, find_error, random_input
 from gemmsmith.bench.results import Measurement
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.workloads import Contender
@@ -66,8 +68,12 @@ class Service:
         call = runner.bind(packed, self._a)
         start = perf_counter()
         result = call()
-        self._call_seconds = perf_counter() - start
+        self._call_seconds = first_call_seconds = perf_counter() - start
         problem = find_error(runner.to_numpy(result), self._a, runner.weights, self._shape)
+
+        if self._shape.changing:
+            call, changed = self._every_size(runner, packed, runner.to_numpy(result))
+            problem = problem or changed
 
         weight_bytes = runner.weight_bytes(packed)
         while len(self._copies) < copies_to_fill(rotated_bytes, weight_bytes):
@@ -82,10 +88,31 @@ class Service:
             right=problem is None,
             problem=problem,
             pack_seconds=self._pack_seconds if runner.recipe.packed else None,
-            first_call_seconds=self._call_seconds,
+            first_call_seconds=first_call_seconds,
             kernel=runner.kernel(packed, self._a),
             weight_bytes=weight_bytes,
         )
+
+    def _every_size(self, runner: Runner, packed: Any, whole: Array) -> tuple[Call, str | None]:
+        """One call that goes through all the sizes, and what is wrong with any of their answers."""
+        shape, a = self._shape, self._a
+        if shape.changing == "m":
+            sizes = np.random.default_rng(0).permutation(shape.m) + 1
+            calls = [runner.bind(packed, a[..., :m, :]) for m in sizes]
+        else:
+            calls = [runner.bind(packed[..., :n], a) for n in range(1, shape.n + 1)]
+        problem, tolerance = None, 0.05 * np.abs(whole.astype(np.float32)).mean()
+        for call in calls:
+            part = runner.to_numpy(call()).astype(np.float32)
+            if not np.abs(part - whole[tuple(map(slice, part.shape))]).max() <= tolerance:
+                problem = f"the result of shape {part.shape} differs from that part of the largest"
+
+        def call_all() -> None:
+            for call in calls:
+                call()
+
+        self._call_seconds = _SHORTEST_SAMPLE_SECONDS
+        return call_all, problem
 
     def time(self, seconds: float) -> float:
         """The median time of a call over about `seconds`, once threads are awake and caches are warm."""

@@ -80,6 +80,8 @@ def _jobs(arguments: argparse.Namespace, names: list[str]) -> dict[str, Job]:
     if arguments.seed < 0:
         raise ValueError(f"--seed is {arguments.seed}; give 0 or more")
     jobs: dict[str, Job] = {name: partial(_check_kernel, name, device, level) for name in names}
+    if device == "cpu" and not arguments.random and arguments.kernel is None:
+        jobs["size classes"] = partial(verify.check_size_classes, device, level, verify.memory_for(device))
     seeds = range(arguments.seed, arguments.seed + count)
     for start in range(0, count, _RANDOM_CASES_PER_JOB):
         part = seeds[start : start + _RANDOM_CASES_PER_JOB]

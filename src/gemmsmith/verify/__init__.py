@@ -13,6 +13,7 @@ from gemmsmith.verify.device_memory import OpenClMemory, TorchMemory, memory_for
 from gemmsmith.verify.memory import Memory, Placed, View, guarded
 from gemmsmith.verify.probes import Level
 from gemmsmith.verify.sampling import check_random, random_case
+from gemmsmith.verify.size_classes import check_size_classes
 from gemmsmith.verify.table import Failure, Report, check_kernel
 from gemmsmith.verify.trial import Trial, check
 
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "check_kernel",
     "check_random",
+    "check_size_classes",
     "guarded",
     "legal",
     "memory_for",

@@ -108,9 +108,8 @@ class Schedule:
             total = sum(value * flag for value, flag in zip(values, taken, strict=True))
             return smallest(total, max(map(top, values)))  # only to tell the scope its bound
 
-        return tallest, Split(
-            *(pick(values) for values in list(zip(*fitted, strict=True))[:-1]), tallest.cycles
-        )
+        fields = {name: pick([getattr(split, name) for split in fitted]) for name in Split._fields[:-1]}
+        return tallest, tallest._replace(**fields)
 
     def _rivals(self, problem: Problem, threads: int) -> list[Split]:
         """The quickest grid for the largest problem, then those that a smaller one may prefer."""
