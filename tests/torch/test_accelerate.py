@@ -9,9 +9,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import gemmsmith as gs
 from gemmsmith.cpu import on_openmp_threads
-from gemmsmith.torch import accelerate, layers, threads
+from gemmsmith.torch import accelerate, threads
 from tests.support import run_python
+from tests.torch.support import relative_error, replaced
 
 
 def mlp():
@@ -20,14 +22,6 @@ def mlp():
 
 def both(model, **options):
     return model, accelerate(copy.deepcopy(model), **options)
-
-
-def replaced(model):
-    return [name for name, module in model.named_modules() if isinstance(module, layers.Accelerated)]
-
-
-def relative_error(actual, expected):
-    return float((actual.double() - expected).norm().detach() / expected.double().norm().detach())
 
 
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (5, 64), (2, 3, 64)])
@@ -99,7 +93,8 @@ def test_it_works_in_place_and_frees_the_weights():
 
 def test_the_log_tells_what_was_replaced_fused_and_skipped(caplog):
     class Custom(nn.Linear):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     children = {
         "mlp": mlp(),
@@ -125,7 +120,7 @@ def test_the_log_tells_what_was_replaced_fused_and_skipped(caplog):
         assert expected in caplog.text
 
 
-def test_weights_can_be_read_but_not_written():
+def test_weights_can_be_read():
     eager, fast = both(mlp())
     weight, expected = fast[0].weight, eager[0].weight.detach()
     assert isinstance(weight, nn.Parameter)
@@ -133,10 +128,6 @@ def test_weights_can_be_read_but_not_written():
     with torch.inference_mode():
         for read in (lambda w: w.T, lambda w: w.data[3], lambda w: torch.cat([w, w]), lambda w: w.numpy()):
             assert_close(read(weight), read(expected), atol=0, rtol=0)
-    writes = nn.init.zeros_, nn.init.normal_, lambda w: w.data.mul_(2), lambda w: w.__setitem__(0, 1.0)
-    for write in writes:
-        with pytest.raises(RuntimeError, match="load_state_dict"):
-            write(weight)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -244,6 +235,35 @@ def test_it_follows_torch_s_thread_count(monkeypatch):
     assert torch.equal(*results)
 
 
+def test_a_server_can_load_and_then_fork():
+    run_python(
+        """
+        import os, signal, torch
+        from torch import nn
+        from gemmsmith.torch import accelerate
+
+        torch.set_num_threads(2)
+        models = [
+            (accelerate(nn.Conv2d(64, 64, 3).eval()), (1, 64, 32, 32)),
+            (accelerate(nn.Linear(512, 512).eval(), weights="bfloat16"), (256, 512)),
+        ]
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if all(model(torch.ones(shape)).isfinite().all() for model, shape in models) else 1)
+        assert os.wait()[1] == 0
+        """
+    )
+
+
+def test_block_and_fast_math():
+    layer, x = nn.Linear(256, 16).eval(), torch.randn(3, 256)
+    blocked = accelerate(copy.deepcopy(layer), weights="uint4", block=128)
+    assert blocked.weight.packed.unpack().scale.shape == (2, 16)
+    assert relative_error(blocked(x), layer(x)) < 0.15
+    expected = gs.Gemm(layer.weight.T, bias=layer.bias, fast_math=True)(x)
+    assert torch.equal(accelerate(layer, fast_math=True)(x), expected)
+
+
 def test_a_layer_works_after_fork():
     run_python(
         """
@@ -267,6 +287,8 @@ def test_a_layer_works_after_fork():
         (lambda model: model.train(), {}, "training mode"),
         (lambda model: model[2].train(), {}, "'2' is in training mode"),
         (lambda model: None, {"weights": "int3"}, "int3"),
+        (lambda model: None, {"weights": "int4", "block": 33}, "block"),
+        (lambda model: None, {"fast_math": "yes"}, "fast_math"),
         (lambda model: None, {"quantize_input": "row"}, "needs weights"),
         (lambda model: model[2].weight.data.fill_(torch.nan), {"weights": "int8"}, "'2'.*NaN"),
     ],

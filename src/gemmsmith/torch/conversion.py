@@ -1,19 +1,21 @@
 """Choosing the modules of a model to accelerate, and converting them."""
 
-import logging
-from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
+from gemmsmith.core.quantized import BLOCK_UNIT, read_block
+from gemmsmith.torch.accelerated import Accelerated, log
+from gemmsmith.torch.coverage import report_coverage
 from gemmsmith.torch.fusion import fuse_activations
-from gemmsmith.torch.layers import Accelerated, Conv2d, Linear, Precision
+from gemmsmith.torch.layers import Conv2d, Linear
+from gemmsmith.torch.packed_weight import PackedWeight
+from gemmsmith.torch.packing import Precision, pack_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_log = logging.getLogger("gemmsmith.torch")
 _INTEGER_WEIGHTS = ("int8", "int4", "uint4")
 _WEIGHTS = (None, "bfloat16", *_INTEGER_WEIGHTS)
 
@@ -23,59 +25,72 @@ def accelerate(
     *,
     weights: str | None = None,
     quantize_input: str | None = None,
+    block: int = BLOCK_UNIT,
+    fast_math: Any = False,
     skip: str | Iterable[str] = (),
 ) -> Model:
     """Run `nn.Linear`, transformers' `Conv1D` and `nn.Conv2d` on packed weights, in place, for inference.
 
-    `weights` is None (as they are), "bfloat16", "int8" (a scale per column), or "int4" or "uint4" (blocks
-    of 32, with the output head in int8). `quantize_input` is None, "row" or "block". `skip` holds glob
-    patterns of the names of modules to leave alone, with all that they contain.
+    `weights` is None (as they are), "bfloat16", "int8" (a scale per column), or "int4" or "uint4" (a scale
+    per `block` values, with the output head in int8). `quantize_input` is None, "row" or "block". `fast_math`
+    is as for `gs.Gemm`. `skip` holds glob patterns of the names of modules to leave alone, with all that they
+    contain.
 
     Returns `model`, which after an error is as it was. The logger "gemmsmith.torch" tells what was
     replaced, fused and skipped.
     """
-    _check_arguments(model, weights, quantize_input)
+    wanted = Precision(weights, quantize_input, read_block(block), fast_math)
+    _check_arguments(model, wanted)
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str) else list(skip))
-    owners = Counter(
-        parameter.data_ptr()
-        for module in model.modules()
-        for parameter in module.parameters(recurse=False)
-        if type(parameter) is nn.Parameter
-    )
-    heads = _output_heads(model)
+    heads, reasons = _output_heads(model), _multiplied_by_owners(model)
 
     # Everything that can fail comes before the first change to the model.
     conversions = []
     for name, module in model.named_modules():
-        kind = _accelerated_class(module)
+        kind = accelerated_class(module)
         if kind is None:
             continue
-        if reason := "its name matches skip" if module in skipped else kind.objection(module):
-            _log.info("skipped %s: %s", name, reason)
-            continue
-        precision = _precision(kind, weights, quantize_input, is_head=module in heads)
-        try:
-            packed = kind.pack(module, precision)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"module {name!r} cannot be accelerated: {error}") from None
-        conversions.append((name, module, kind, precision, packed))
+        if module in skipped or isinstance(module, Accelerated):
+            reasons.pop(module, None)
+            log.info(
+                "skipped %s: %s",
+                name,
+                "its name matches skip" if module in skipped else "it is accelerated already",
+            )
+        elif reason := reasons.get(module) or kind.objection(module) or kind.weight_objection(module.weight):
+            reasons[module] = reason
+            log.info("skipped %s: %s", name, reason)
+        else:
+            precision = _precision(kind, wanted, is_head=module in heads)
+            try:
+                packed = pack_weight(module.get_parameter("weight"), kind.axes, precision)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"module {name!r} cannot be accelerated: {error}") from None
+            conversions.append((name, module, kind, precision, packed))
 
     for name, module, kind, precision, packed in conversions:
-        tied = owners[module.get_parameter("weight").data_ptr()] > 1
-        kind.adopt(module, precision, packed, tied)
-        _log.info(
-            "replaced %s: %s weights%s", name, packed.dtype, ", beside the tied originals" if tied else ""
-        )
-    for name, module in model.named_modules():
-        if module not in skipped:
-            for layer, activation in fuse_activations(module):
-                _log.info("fused %s into %s in %s", activation, layer, name or "the model")
-    if not conversions:
-        _log.warning("no module of this %s was replaced", type(model).__name__)
+        weight = PackedWeight.following(module.get_parameter("weight"), packed, kind.axes, precision)
+        kind.adopt(module, weight)
+        if weight.problem:
+            reasons[module] = f"its weight {weight.problem}"
+        beside = "" if weight.plain is None else ", beside the originals, which are tied or referred to"
+        log.info("replaced %s: %s weights%s", name, packed.dtype, beside)
+    fuse_all(model, skipped)
+    report_coverage(model, reasons, skipped)
     return model
 
 
-def _check_arguments(model: object, weights: str | None, quantize_input: str | None) -> None:
+def fuse_all(model: nn.Module, skipped: set[nn.Module]) -> None:
+    for name, module in model.named_modules():
+        if module not in skipped:
+            for layer, activation in fuse_activations(module):
+                log.info("fused %s into %s in %s", activation, layer, name or "the model")
+
+
+def _check_arguments(model: object, precision: Precision) -> None:
+    weights, quantize_input, _, fast_math = precision
+    if fast_math not in (False, True, "split"):
+        raise ValueError(f"fast_math is {fast_math!r}; use False, True or 'split'")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
     if weights not in _WEIGHTS:
@@ -98,7 +113,7 @@ def _skipped_modules(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
     for pattern in patterns:
         matches = [module for name, module in named if fnmatchcase(name, pattern)]
         if not matches:
-            _log.warning("skip pattern %r matches no name in model.named_modules()", pattern)
+            log.warning("skip pattern %r matches no name in model.named_modules()", pattern)
         for module in matches:
             skipped.update(module.modules())
     return skipped
@@ -107,7 +122,11 @@ def _skipped_modules(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
 def _output_heads(model: nn.Module) -> set[object]:
     """The layers that give a language model's logits, where 4-bit errors cost the most."""
     heads: set[object] = set()
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables = {
+        id(module._parameters.get("weight", module))
+        for module in model.modules()
+        if isinstance(module, nn.Embedding)
+    }
     for name, module in model.named_modules():
         if name.rpartition(".")[2] == "lm_head" or id(module._parameters.get("weight")) in tables:
             heads.add(module)
@@ -116,7 +135,7 @@ def _output_heads(model: nn.Module) -> set[object]:
     return heads
 
 
-def _accelerated_class(module: nn.Module) -> type[Accelerated] | None:
+def accelerated_class(module: nn.Module) -> type[Accelerated] | None:
     if isinstance(module, nn.Linear):
         return Linear
     if isinstance(module, nn.Conv2d):
@@ -131,11 +150,28 @@ def _accelerated_class(module: nn.Module) -> type[Accelerated] | None:
     return None
 
 
-def _precision(
-    kind: type[Accelerated], weights: str | None, quantize_input: str | None, is_head: bool
-) -> Precision:
-    if weights not in _INTEGER_WEIGHTS:
-        return Precision(weights)
+def _multiplied_by_owners(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers whose weights torch's own fused operators read."""
+    reasons: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            reasons[module] = reasons[module.out_proj] = (
+                "nn.MultiheadAttention multiplies by its weights itself"
+            )
+        elif isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+            # Only with plain weights there does the encoder skip padded positions and return zeros for them.
+            reason = "nn.TransformerEncoder needs a plain first layer, unless enable_nested_tensor=False"
+            reasons |= {
+                layer: reason for layer in module.layers[0].children() if isinstance(layer, nn.Linear)
+            }
+    return reasons
+
+
+def _precision(kind: type[Accelerated], wanted: Precision, is_head: bool) -> Precision:
+    if wanted.weights not in _INTEGER_WEIGHTS:
+        return Precision(wanted.weights, fast_math=wanted.fast_math)
     if kind is Conv2d:
-        return Precision()
-    return Precision("int8" if is_head else weights, quantize_input)
+        return Precision(fast_math=wanted.fast_math)
+    if is_head or wanted.weights == "int8":
+        return wanted._replace(weights="int8", block=BLOCK_UNIT)
+    return wanted

@@ -1,7 +1,7 @@
 """An accelerated layer as one opaque operator, for torch.compile and autograd."""
 
+import secrets
 from collections.abc import Callable
-from itertools import count
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -9,17 +9,23 @@ import torch
 
 
 class Layer(Protocol):
-    def run(self, x: torch.Tensor) -> torch.Tensor: ...
+    def forward(self, input: torch.Tensor) -> Any: ...
 
 
 _layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
-_keys = count()
 _NO_AUTOGRAD = "gemmsmith has no autograd; take gradients through a model that is not accelerated"
+
+
+def cannot_record(recorder: str) -> str:
+    return (
+        f"{recorder} cannot record a layer that gemmsmith has accelerated, whose packed weights belong to "
+        "this process; use the model before accelerate, or torch.compile"
+    )
 
 
 def register(layer: Layer) -> torch.Tensor:
     """A handle for `run_layer`: a tensor, so that equal blocks can share one compiled graph."""
-    key = next(_keys)
+    key = secrets.randbits(63)  # so that a graph which reaches another process finds no layer there
     _layers[key] = layer
     with torch.inference_mode(False):
         return torch.tensor(key, device="cpu")
@@ -30,8 +36,17 @@ def run_layer(
     x: torch.Tensor, handle: torch.Tensor, shape: list[int], dtype: torch.dtype, channels_last: bool
 ) -> torch.Tensor:
     """The arguments after `handle` describe the result to the compiler."""
-    result = _layers[int(handle)].run(x.detach())
-    return result.contiguous(memory_format=_memory_format(channels_last)).detach()
+    layer = _layers.get(int(handle))
+    if layer is None:
+        raise RuntimeError("this graph calls a gemmsmith layer that is not in this process; compile it again")
+    with torch.no_grad():
+        result = layer.forward(x.detach())
+    if list(result.shape) != shape:
+        raise RuntimeError(
+            "a gemmsmith layer's weight has a new shape; call the model again, or compile it again"
+        )
+    converted: torch.Tensor = result.to(dtype)
+    return converted.contiguous(memory_format=_memory_format(channels_last)).detach()
 
 
 @run_layer.register_fake
@@ -56,7 +71,7 @@ def _(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
     return gradient.new_empty(shape)
 
 
-class WithoutGradient(torch.autograd.Function):
+class _WithoutGradient(torch.autograd.Function):
     """The same refusal in eager mode, where this costs far less than an operator."""
 
     @staticmethod
@@ -67,6 +82,9 @@ class WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
         raise RuntimeError(_NO_AUTOGRAD)
+
+
+without_gradient: Callable[..., torch.Tensor] = _WithoutGradient.apply
 
 
 def _remember_shape(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
