@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import gemmsmith as gs
-from gemmsmith.cpu import on_openmp_threads
-from gemmsmith.torch import accelerate, threads
+from gemmsmith.cpu.device import CpuBackend
+from gemmsmith.torch import accelerate
 from tests.support import run_python
 from tests.torch.support import relative_error, replaced
 
@@ -218,11 +218,12 @@ def test_tracing_is_refused_rather_than_recording_a_constant():
 def test_it_follows_torch_s_thread_count(monkeypatch):
     counts = []
 
-    def record(count):
+    def record(backend, count):
         counts.append(count)
-        return on_openmp_threads(count)
+        return original(backend, count)
 
-    monkeypatch.setattr(threads, "on_openmp_threads", record)
+    original = CpuBackend.on_openmp_threads
+    monkeypatch.setattr(CpuBackend, "on_openmp_threads", record)
     layer, x, before = accelerate(nn.Linear(512, 512).eval()), torch.randn(64, 512), torch.get_num_threads()
     results = []
     try:

@@ -140,6 +140,7 @@ def _checking_out(run: Callable[..., Any], out_at: int, inputs: list[tuple[int, 
                 return None
         return run(*values) if out.flags.writeable else None
 
+    checked.__wrapped__ = run  # type: ignore[attr-defined]
     return checked
 
 

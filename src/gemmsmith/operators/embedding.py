@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
+from weakref import WeakSet
 
 from numpy.typing import NDArray
 
+from ..core import fork
 from ..core.arrays import host_array
 from ..core.backend import is_host
 from ..core.dtypes import as_dtype
+from ..core.plan_cache import PlanCache
+from ..core.quantized import read_block as read_block
 from .convolution import Conv2d
 from .layers import Gemm
 from .packed import Packed
 from .product import Site
 from .window import Convolution
+
+_CLASSES_KEPT = 512
 
 
 class Embedded:
@@ -27,15 +34,35 @@ class Embedded:
         backend = layer.weights._backend
         if not is_host(backend):
             raise ValueError(f"x is on the CPU but the layer is on {backend.device}; move x there")
-        self._layer, self._backend, self._site = layer, backend, Site(constant=True)
+        self._layer, self._backend = layer, backend
         self._dtypes = as_dtype(input_dtype, "x"), as_dtype(result_dtype, "out")
+        self._classify, self._functions = backend.classifier(), PlanCache(_CLASSES_KEPT)
+        _LIVE.add(self)
 
-    def __call__(self, x: NDArray[Any], out: NDArray[Any], threads: int) -> None:
-        backend = self._backend.on_openmp_threads(threads)
-        given, settings = {"a": x, "out": out}, (threads, backend.revision())
-        if self._site.repeat(given, settings) is None:
-            a, result = (host_array(*pair) for pair in zip((x, out), self._dtypes, strict=True))
-            self._site.run(self._layer._read_call(a, result, False, backend), out, given, settings)
+    def run(self, x: NDArray[Any], out: NDArray[Any], threads: int) -> None:
+        """`out` must be writeable and apart from `x`; a repeated call does not check that."""
+        key = self._classify(x, out), threads
+        for function in self._functions.get(key, ()):
+            if function(x, out) is not None:
+                return
+        a, result = (host_array(*pair) for pair in zip((x, out), self._dtypes, strict=True))
+        call = self._layer._read_call(a, result, False, self._backend.on_openmp_threads(threads))
+        site = Site(constant=True)  # a new one, so that its only shortcut is this call's
+        site.run(call, out, {"a": x, "out": out}, None)
+        for (shortcut,) in site.shortcuts.values():
+            self._functions.add(key, inspect.unwrap(shortcut))
+
+
+_LIVE: WeakSet[Embedded] = WeakSet()
+
+
+def _forget_functions() -> None:
+    """They name OpenMP's threads, which a forked child does not have."""
+    for embedded in _LIVE:
+        embedded._functions.clear()
+
+
+fork.in_child(_forget_functions)
 
 
 def convolution_of(

@@ -234,6 +234,7 @@ def _wrapping(shortcut: Callable[..., Any], writes: bool, scaling: Scaling | Non
             note_written(result := handles[-1])
         return result if scaling is None else quantized_result(result, scaling)
 
+    wrapping.__wrapped__ = shortcut  # type: ignore[attr-defined]
     return wrapping
 
 

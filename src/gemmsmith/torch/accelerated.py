@@ -11,22 +11,23 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor, get_num_threads, nn
+from torch import Tensor, nn
 from torch._C import _dispatch_keys, _get_tracing_state
 from torch.compiler import is_compiling
 
 import gemmsmith as gs
-from gemmsmith.torch import custom_op, threads
+from gemmsmith.torch import custom_op
+from gemmsmith.torch.calls import Call, product_call
 from gemmsmith.torch.modes import any_mode, is_ordinary, observer
 from gemmsmith.torch.packed_weight import PackedWeight, weight_objection
 from gemmsmith.torch.packing import FLOATS, Axes, Precision, pack_weight
-from gemmsmith.torch.state import ABSENT, Call, Operator, Setup, State
+from gemmsmith.torch.state import ABSENT, Setup, State
 from gemmsmith.torch.subclasses import computes_like
 
 Activation = tuple[Any, ...] | None  # the arguments of a `gs.Activation`
 
 log = logging.getLogger("gemmsmith.torch")
-_CALLS_KEPT = 256
+_CALLS_KEPT = 16
 _ATTRIBUTES_OF_0_1 = ("_precision", "_tied", "_prepared", "_result_dtype", "_channels_last")
 
 
@@ -96,21 +97,17 @@ class Accelerated(nn.Module):
                 return self._decline(reason)
             setup = state.setup
 
-        try:
-            layout = _dispatch_keys(x).raw_repr(), x.shape, x.stride(), x.dtype
-        except RuntimeError:
-            return self._decline("the input is nested or sparse")
-        key = layout, activation, dtype, get_num_threads(), threads.forks
+        key = _dispatch_keys(x).raw_repr(), x.dtype, activation, dtype
         call = setup.calls.get(key)
         if call is None:
-            call = self._new_call(setup, x, activation, dtype or state.dtype)
-            if call is None:
-                return None
+            if reason := self._settings_objection() or self._input_objection(x):
+                return self._decline(reason)
             if len(setup.calls) >= _CALLS_KEPT:
                 setup.calls.clear()
-            setup.calls[key] = call
+            call = setup.calls[key] = self._new_call(setup, x, activation, dtype or state.dtype)
         if x.requires_grad and torch.is_grad_enabled():
-            return custom_op.without_gradient(x, call)
+            result = call(x.detach())
+            return None if result is None else custom_op.without_gradient(x, lambda _: result)
         return call(x)
 
     def _call_objection(self, x: Any) -> str | None:
@@ -127,24 +124,21 @@ class Accelerated(nn.Module):
             return "autocast rounds the weight to another type"
         return None
 
-    def _new_call(self, setup: Setup, x: Tensor, activation: Activation, dtype: torch.dtype) -> Any:
-        if reason := self._settings_objection():
-            return self._decline(reason)
-        if x.dtype not in FLOATS or x.device.type != self._gemmsmith.weight.device.type or not is_ordinary(x):
-            return self._decline("the input is not a dense float tensor on the weight's device")
-        if not self._fits(x):
-            return None  # torch has the error, or the empty result
-        if (activation, dtype) not in setup.operators:
-            precision = self._gemmsmith.weight.precision
-            setup.operators[activation, dtype] = self._operator(
-                setup.packed,
-                bias=setup.bias and setup.bias.values,
-                activation=gs.Activation(*activation) if activation else None,
-                out_dtype=dtype,
-                quantize_input=precision.quantize_input,
-                fast_math=precision.fast_math,
-            )
-        return self._bind(setup.operators[activation, dtype], x, dtype)
+    def _input_objection(self, x: Tensor) -> str | None:
+        if x.dtype in FLOATS and x.device.type == self._gemmsmith.weight.device.type and is_ordinary(x):
+            return None
+        return "the input is not a dense float tensor on the weight's device"
+
+    def _new_call(self, setup: Setup, x: Tensor, activation: Activation, dtype: torch.dtype) -> Call:
+        precision = self._gemmsmith.weight.precision
+        options = {
+            "bias": setup.bias and setup.bias.values,
+            "activation": gs.Activation(*activation) if activation else None,
+            "out_dtype": dtype,
+            "quantize_input": precision.quantize_input,
+            "fast_math": precision.fast_math,
+        }
+        return self._bind(setup.packed, options, x)
 
     def _decline(self, reason: str) -> Any:
         _warn_once(self.original.__name__, reason)
@@ -154,9 +148,10 @@ class Accelerated(nn.Module):
         if torch.compiler.is_exporting():
             raise RuntimeError(custom_op.cannot_record("torch.export"))
         state, parameters = self._gemmsmith, self._parameters
-        if "weight" not in parameters or not (state.assigned or state.owns(parameters)):
+        layout = self._result_layout(x)
+        if layout is None or "weight" not in parameters or not (state.assigned or state.owns(parameters)):
             return self.original.forward(self, x)
-        shape, channels_last = self._result_layout(x)
+        shape, channels_last = layout
         return custom_op.run_layer(x, self._handle, shape, _autocast_dtype(x) or state.dtype, channels_last)
 
     def _settings(self) -> Any:
@@ -166,20 +161,15 @@ class Accelerated(nn.Module):
     def _settings_objection(self) -> str | None:
         return None if [self.original.forward] == self._vouched else "its class's forward is replaced"
 
-    def _fits(self, x: Tensor) -> bool:
-        """Whether the shape of `x` is one that the layer takes."""
-        raise NotImplementedError
+    def _result_layout(self, x: Tensor) -> tuple[list[int], bool] | None:
+        """The result's shape, and whether it has its channels last; None if the layer does not take `x`."""
+        shape = self._gemmsmith.shape
+        depth, columns = shape[self.axes.index(0)], shape[self.axes.index(1)]
+        return ([*x.shape[:-1], columns], False) if x.ndim and x.shape[-1] == depth else None
 
-    def _result_layout(self, x: Tensor) -> tuple[list[int], bool]:
-        """The result's shape, and whether it has its channels last."""
-        raise NotImplementedError
-
-    def _operator(self, packed: gs.Packed, **options: Any) -> Operator:
-        return gs.Gemm(packed, **options)
-
-    def _bind(self, operator: Operator, x: Tensor, dtype: torch.dtype) -> Call:
-        """A function for inputs with the layout of `x`."""
-        return threads.bind(operator, x, torch.empty(self._result_layout(x)[0], dtype=dtype, device="meta"))
+    def _bind(self, packed: gs.Packed, options: dict[str, Any], like: Tensor) -> Call:
+        """A function for inputs of the type and device of `like`. `options` are those of `gs.Gemm`."""
+        return product_call(gs.Gemm(packed, **options), like, options["out_dtype"])
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)

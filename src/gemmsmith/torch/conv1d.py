@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from transformers import pytorch_utils
 
 from gemmsmith.torch.accelerated import Accelerated
@@ -15,8 +14,9 @@ class Conv1D(Accelerated, pytorch_utils.Conv1D):
     def _settings(self) -> Any:
         return self.original.forward, self.nf
 
-    def _fits(self, x: torch.Tensor) -> bool:
-        return (*x.shape[-1:], self.nf) == self._gemmsmith.shape
-
-    def _result_layout(self, x: torch.Tensor) -> tuple[list[int], bool]:
-        return [*x.shape[:-1], self.nf], False
+    def _settings_objection(self) -> str | None:
+        return (
+            super()._settings_objection()
+            if self.nf == self._gemmsmith.shape[1]
+            else "its nf is not its width"
+        )

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from gemmsmith.core.quantized import BLOCK_UNIT, read_block
+from gemmsmith.operators.embedding import read_block
 from gemmsmith.torch.accelerated import Accelerated, log
 from gemmsmith.torch.coverage import report_coverage
 from gemmsmith.torch.fusion import fuse_activations
 from gemmsmith.torch.layers import Conv2d, Linear
 from gemmsmith.torch.packed_weight import PackedWeight
-from gemmsmith.torch.packing import Precision, pack_weight
+from gemmsmith.torch.packing import BLOCK, Precision, pack_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def accelerate(
     *,
     weights: str | None = None,
     quantize_input: str | None = None,
-    block: int = BLOCK_UNIT,
+    block: int = BLOCK,
     fast_math: Any = False,
     skip: str | Iterable[str] = (),
 ) -> Model:
@@ -173,5 +173,5 @@ def _precision(kind: type[Accelerated], wanted: Precision, is_head: bool) -> Pre
     if kind is Conv2d:
         return Precision(fast_math=wanted.fast_math)
     if is_head or wanted.weights == "int8":
-        return wanted._replace(weights="int8", block=BLOCK_UNIT)
+        return wanted._replace(weights="int8", block=BLOCK)
     return wanted

@@ -1,16 +1,16 @@
 """The accelerated linear and convolution layers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 import gemmsmith as gs
-from gemmsmith.operators.window import Convolution
-from gemmsmith.torch import threads
+from gemmsmith.operators.embedding import convolution_of
 from gemmsmith.torch.accelerated import Accelerated
+from gemmsmith.torch.calls import Call, convolution_call
 from gemmsmith.torch.packing import Precision
-from gemmsmith.torch.state import Call, Operator, has_channels_last
+from gemmsmith.torch.state import has_channels_last
 
 __all__ = ["Accelerated", "Conv2d", "Linear", "Precision"]  # pickles name them here
 
@@ -18,12 +18,6 @@ __all__ = ["Accelerated", "Conv2d", "Linear", "Precision"]  # pickles name them 
 class Linear(Accelerated, nn.Linear):
     original = nn.Linear
     axes = (1, 0)
-
-    def _fits(self, x: torch.Tensor) -> bool:
-        return x.shape[-1:] == self._gemmsmith.shape[1:]
-
-    def _result_layout(self, x: torch.Tensor) -> tuple[list[int], bool]:
-        return [*x.shape[:-1], self._gemmsmith.shape[0]], False
 
 
 class Conv2d(Accelerated, nn.Conv2d):
@@ -41,57 +35,60 @@ class Conv2d(Accelerated, nn.Conv2d):
     def _settings_objection(self) -> str | None:
         return _convolution_objection(self) or super()._settings_objection()
 
-    def _padding(self) -> list[tuple[int, int]]:
-        """Before and after each axis."""
-        if not isinstance(self.padding, str):
-            return [(size, size) for size in _pair(self.padding)]
-        spans = [
-            step * (taps - 1)
-            for step, taps in zip(_pair(self.dilation), self._gemmsmith.shape[2:], strict=True)
-        ]
-        return [(span // 2, span - span // 2) if self.padding == "same" else (0, 0) for span in spans]
+    def _geometry(self) -> "_Geometry":
+        state, stride, dilation = self._gemmsmith, _pair(self.stride), _pair(self.dilation)
+        filters, channels, height, width = state.shape
+        spans = dilation[0] * (height - 1), dilation[1] * (width - 1)
+        if isinstance(self.padding, str):
+            padding = [(span // 2, span - span // 2) if self.padding == "same" else (0, 0) for span in spans]
+        else:
+            padding = [(size, size) for size in _pair(self.padding)]
+        margins = sum(padding[0]) - spans[0] - 1, sum(padding[1]) - spans[1] - 1
+        return _Geometry(filters, channels, stride, dilation, padding, margins, state.channels_last)
 
-    def _fits(self, x: torch.Tensor) -> bool:
-        if x.ndim not in (3, 4) or x.shape[-3] != self._gemmsmith.shape[1] or not x.numel():
-            return False
-        return min(self._result_layout(x)[0]) > 0
+    def _result_layout(self, x: torch.Tensor) -> tuple[list[int], bool] | None:
+        if x.ndim != 3:
+            return self._geometry().result_layout(x)
+        layout = self._geometry().result_layout(x[None])
+        return layout and (layout[0][1:], False)
 
-    def _result_layout(self, x: torch.Tensor) -> tuple[list[int], bool]:
-        (filters, _, *window), channels_last = self._gemmsmith.shape, self._gemmsmith.channels_last
-        axes = zip(
-            x.shape[-2:], self._padding(), window, _pair(self.stride), _pair(self.dilation), strict=True
+    def _bind(self, packed: gs.Packed, options: dict[str, Any], like: torch.Tensor) -> Call:
+        geometry, (_, _, height, width) = self._geometry(), self._gemmsmith.shape
+        layer = convolution_of(
+            packed, (height, width), geometry.stride, geometry.padding, geometry.dilation, **options
         )
-        sizes = [
-            (size + before + after - dilation * (taps - 1) - 1) // stride + 1
-            for size, (before, after), taps, stride, dilation in axes
-        ]
+        # Unless the filter is pointwise, row pointers need each pixel's channels side by side.
+        is_pointwise = (height, width) == (1, 1) and geometry.padding == [(0, 0), (0, 0)]
+        batched = convolution_call(layer, like, options["out_dtype"], geometry.result_layout, is_pointwise)
+
+        def call(x: torch.Tensor) -> torch.Tensor | None:
+            if x.ndim != 3:
+                return batched(x)
+            result = batched(x[None])
+            return None if result is None else result[0].contiguous()
+
+        return call
+
+
+class _Geometry(NamedTuple):
+    filters: int
+    channels: int
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: list[tuple[int, int]]  # before and after each axis
+    margins: tuple[int, int]  # add to the input's size for the last place where the filter fits
+    channels_last: bool
+
+    def result_layout(self, x: torch.Tensor) -> tuple[list[int], bool] | None:
+        if x.ndim != 4:
+            return None
+        images, channels, height, width = x.shape
+        down, across = height + self.margins[0], width + self.margins[1]
+        if channels != self.channels or images * height * width == 0 or down < 0 or across < 0:
+            return None
+        shape = [images, self.filters, down // self.stride[0] + 1, across // self.stride[1] + 1]
         # Like torch, keep the usual order unless asked: later code may call `.view`.
-        return [*x.shape[:-3], filters, *sizes], x.ndim == 4 and (channels_last or has_channels_last(x))
-
-    def _operator(self, packed: gs.Packed, **options: Any) -> Operator:
-        _, _, height, width = self._gemmsmith.shape
-        product = gs.Gemm(packed, **options)
-        # The constructor would pack the filter again, for each activation.
-        layer = gs.Conv2d.__new__(gs.Conv2d)
-        layer._convolution = Convolution.read(
-            (height, width), _pair(self.stride), self._padding(), _pair(self.dilation)
-        )
-        layer._hold(product.weights, product._options)
-        return layer
-
-    def _bind(self, operator: Operator, x: torch.Tensor, dtype: torch.dtype) -> Call:
-        shape, channels_last = self._result_layout(x)
-        if x.ndim == 3:
-            batched = self._bind(operator, x[None], dtype)
-            return lambda x: batched(x[None])[0].contiguous()
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        like = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
-        # A pointwise filter reads any layout in place. Others need each pixel's channels side by side.
-        is_pointwise = self._gemmsmith.shape[2:] == (1, 1) and self._padding() == [(0, 0), (0, 0)]
-        if is_pointwise or x.is_contiguous(memory_format=torch.channels_last):
-            return threads.bind(operator, x, like)
-        convolve = threads.bind(operator, torch.empty_like(x, memory_format=torch.channels_last), like)
-        return lambda x: convolve(x.contiguous(memory_format=torch.channels_last))
+        return shape, self.channels_last or has_channels_last(x)
 
 
 def _pair(setting: Any) -> tuple[int, ...]:

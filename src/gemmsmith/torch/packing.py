@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 import gemmsmith as gs
 from gemmsmith.core.arrays import as_array, tensor_values
 from gemmsmith.core.dtypes import BFLOAT16, as_dtype
-from gemmsmith.core.quantized import BLOCK_UNIT
 from gemmsmith.torch.watching import address_of
 
+BLOCK = 32
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Axes = tuple[int, ...]
 """The permutation that turns a weight as gemmsmith takes it into the weight as its module holds it."""
@@ -25,7 +25,7 @@ Axes = tuple[int, ...]
 class Precision(NamedTuple):
     weights: str | None = None
     quantize_input: str | None = None
-    block: int = BLOCK_UNIT
+    block: int = BLOCK
     fast_math: Any = False
 
     @property

@@ -8,24 +8,22 @@ from torch import nn
 
 import gemmsmith as gs
 from gemmsmith.torch.bias import Bias, is_usable_bias
+from gemmsmith.torch.calls import Call
 from gemmsmith.torch.packed_weight import PackedWeight, bookkeeping, weight_objection
 from gemmsmith.torch.packing import pack_weight
 
-Operator = gs.Gemm | gs.Conv2d
-Call = Callable[[torch.Tensor], torch.Tensor]
 Parameters = dict[str, Any]  # a module's `_parameters`
 
 ABSENT: Any = object()
 
 
 class Setup:
-    """Operators for one state of the parameters and settings, and their calls for each kind of input."""
+    """One state of the parameters and settings, with a call for each kind of input."""
 
     def __init__(self, packed: Any = None, bias: Any = None, settings: Any = None) -> None:
         self.packed: gs.Packed = packed
         self.bias: Bias = bias
         self.settings = settings
-        self.operators: dict[Hashable, Operator] = {}
         self.calls: dict[Hashable, Call] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,101 @@
+"""Calling an operator on tensors of any shape, with as little Python as will do.
+
+Each function made here gives a new tensor, or None for an input that the layer does not take.
+"""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from numpy import ndarray
+from numpy.typing import NDArray
+from torch import Tensor, empty_strided, get_num_threads
+
+import gemmsmith as gs
+from gemmsmith.core.arrays import dense_strides
+from gemmsmith.core.dtypes import as_dtype
+from gemmsmith.operators.embedding import Embedded
+
+Call = Callable[[Tensor], Tensor | None]
+
+# All of memory as one buffer: an ndarray on it costs half of what `Tensor.numpy` does, and freezes nothing.
+_ORIGIN = 64
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _ORIGIN)).from_address(_ORIGIN))
+_CPU = torch.device("cpu")
+
+
+def _view(tensor: Tensor, carrier: Any) -> NDArray[Any]:
+    """Valid only while the caller holds `tensor`."""
+    size = carrier.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    return ndarray(tensor.shape, carrier, _MEMORY, tensor.data_ptr() - _ORIGIN, strides)
+
+
+@lru_cache(256)
+def _product_layout(shape: torch.Size, depth: int, columns: int) -> Any:
+    """The result's shape and strides, then the input and the result as matrices. Layers share the entries."""
+    if shape[-1:] != (depth,):
+        return None
+    result, rows = (*shape[:-1], columns), math.prod(shape[:-1])
+    return result, dense_strides(result, 1), (rows, depth), (rows, columns)
+
+
+def product_call(layer: gs.Gemm, like: Tensor, dtype: torch.dtype) -> Call:
+    """For inputs of the type and device of `like`, and results of type `dtype`."""
+    depth, columns = layer.weights.shape
+    if not like.is_cpu:
+        return lambda x: layer(x) if x.shape[-1:] == (depth,) else None
+    run = Embedded(layer, like.dtype, dtype).run
+    given, wanted = as_dtype(like.dtype, "x").carrier, as_dtype(dtype, "dtype").carrier
+
+    def call(x: Tensor) -> Tensor | None:
+        layout = _product_layout(x.shape, depth, columns)
+        if layout is None:
+            return None
+        shape, strides, matrix, product = layout
+        result = empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        if not matrix[0]:
+            return result
+        if x.is_contiguous():
+            a = ndarray(matrix, given, _MEMORY, x.data_ptr() - _ORIGIN)
+            run(a, ndarray(product, wanted, _MEMORY, result.data_ptr() - _ORIGIN), get_num_threads())
+        else:
+            run(_view(x, given), _view(result, wanted), get_num_threads())
+        return result
+
+    return call
+
+
+def convolution_call(
+    layer: gs.Conv2d,
+    like: Tensor,
+    dtype: torch.dtype,
+    result_layout: Callable[[Tensor], tuple[Sequence[int], bool] | None],
+    reads_any_layout: bool,
+) -> Call:
+    """For NCHW inputs. `result_layout` gives the result's shape, and whether its channels are last."""
+    run = Embedded(layer, like.dtype, dtype).run
+    given, wanted = as_dtype(like.dtype, "x").carrier, as_dtype(dtype, "dtype").carrier
+
+    def call(x: Tensor) -> Tensor | None:
+        layout = result_layout(x)
+        if layout is None:
+            return None
+        (images, filters, height, width), channels_last = layout
+        size = filters * height * width
+        strides = (size, 1, width * filters, filters) if channels_last else (size, height * width, width, 1)
+        result = empty_strided((images, filters, height, width), strides, dtype=dtype, device=_CPU)
+        if not reads_any_layout:
+            x = x.contiguous(memory_format=torch.channels_last)
+        run(
+            _view(x, given).transpose(0, 2, 3, 1),
+            _view(result, wanted).transpose(0, 2, 3, 1),
+            get_num_threads(),
+        )
+        return result
+
+    return call
