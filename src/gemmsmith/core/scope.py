@@ -102,6 +102,11 @@ class Scope:
         """Give a variable of the caller's own, such as a model's open dimension, its value."""
         self._equal[name], self._samples[name] = size, self.sample(size)
 
+    def assume(self, name: Atom, sample: int, low: int, high: int) -> Size:
+        """A variable that no array backs. Whoever uses the guards must also hold it to these limits."""
+        self._samples[name], self._ranges[name] = sample, (low, high)
+        return variable(name)
+
     def _size(self, name: Dimension, actual: int) -> Int:
         size, (low, high) = variable(name), size_class(actual)
         self._samples[name], self._ranges[name] = actual, (low, high)

@@ -154,6 +154,13 @@ def variable(name: Atom) -> Size:
     return Size({(name,): 1})
 
 
+def same(left: Int, right: Int) -> bool:
+    """Whether they are one formula. Unlike ==, it asks no scope and leaves no guard."""
+    if type(left) is Size:
+        return type(right) is Size and left.terms == right.terms
+    return type(right) is not Size and bool(left == right)
+
+
 def smallest(left: Int, right: Int) -> Int:
     """`min`, worked out at each call rather than decided now."""
     difference = left - right

@@ -44,6 +44,8 @@ LEVELS = (
 )
 # What the driver is compiled for: it needs no vectors, but must pause and set the floating-point mode.
 _DRIVER_ISAS = {"x86_64": x86.BASELINE, "aarch64": arm.NEON}
+# What steps other than products are compiled for: the levels that add ordinary vector instructions.
+_VECTOR_ISAS = (generic.GENERIC, avx2.AVX2, avx512.AVX512, arm.NEON)
 
 
 def _levels(cpu: Cpu, newest: str | None) -> list[Level]:
@@ -69,6 +71,7 @@ class CpuTable:
         self.cpu = cpu
         self.instruction_sets = [level.isa.name for level in levels]
         self.driver_isa: Isa = _DRIVER_ISAS.get(cpu.architecture, generic.GENERIC)
+        self.vector_isa: Isa = next(level.isa for level in levels if level.isa in _VECTOR_ISAS)
         self._kernels = tuple(kernel for level in levels for kernel in level.kernels(cpu))
         self._schedules: tuple[Problem | None, dict[CpuKernel, Schedule]] = None, {}
 
