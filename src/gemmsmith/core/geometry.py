@@ -126,10 +126,7 @@ class Frame:
 
     def of_out(self, spec: Spec) -> Access:
         """The access of `out`, which may have the result's rows split or merged."""
-        if _overlaps_itself(spec):
-            raise ValueError(
-                f"out has strides {spec.strides}, so its elements overlap; each needs its own place"
-            )
+        check_no_self_overlap(spec)
         if spec.shape == self.result_shape:
             return self.of_result(spec)
         return self.of_regrouped(spec)
@@ -169,6 +166,11 @@ class Frame:
 
 def _axes(spec: Spec) -> list[Axis]:
     return [(size, 0 if size == 1 else stride) for size, stride in zip(spec.shape, spec.strides, strict=True)]
+
+
+def check_no_self_overlap(out: Spec) -> None:
+    if _overlaps_itself(out):
+        raise ValueError(f"out has strides {out.strides}, so its elements overlap; each needs its own place")
 
 
 def _overlaps_itself(spec: Spec) -> bool:

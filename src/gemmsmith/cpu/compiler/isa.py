@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...core.dtypes import DType
@@ -35,6 +35,10 @@ class Isa:
     def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
         """If `looks_up_nibbles`: the float32 that the low four bits of each word select."""
         raise NotImplementedError
+
+    def exp2(self, x: Value, of_fraction: Callable[[Value], Value]) -> Value | None:
+        """2^x from a function for [−½, ½], where instructions split off and apply the whole power."""
+        return None
 
     def pin(self, value: Value) -> Value:
         """Hold a running sum in its register. LLVM would reassociate integer additions, and then spill."""

@@ -21,6 +21,8 @@ _EXP2 = (
     0.009671516716480255,
     0.0013264738954603672,
 )
+_COARSE_EXP2 = (1.0, 0.69328293, 0.24221097, 0.05500893)  # to 1e-4, which is ample for bfloat16
+_LEAST_WEIGHT = -110.0
 _LOG2_TAIL = (
     -1.0,
     -1.1510225534439087,
@@ -87,11 +89,19 @@ class VectorMath:
             return tail
         return self._exp2(self._polynomial(x, _LOG2_TAIL))
 
+    def softmax_weight(self, x: Value, coarse: bool = False) -> Value:
+        """2^x, but zero well before it or its products would be subnormal, and so slow."""
+        fit = _COARSE_EXP2 if coarse else _EXP2
+        power = self._isa.exp2(x, lambda fraction: self._polynomial(fraction, fit))
+        return select(x < _LEAST_WEIGHT, 0.0, self._exp2_in_range(x, fit) if power is None else power)
+
     def _exp2(self, x: Value) -> Value:
-        x = maximum(x, -127.0)  # where the exponent field, and so the result, is zero
+        return self._exp2_in_range(maximum(x, -127.0), _EXP2)  # there the exponent field, and so 2^x, is zero
+
+    def _exp2_in_range(self, x: Value, fit: Sequence[float]) -> Value:
         shifted = x + (_ROUNDER + 127)
         power = (shifted.view(I32) << 23).view(F32)
-        result: Value = self._polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * power
+        result: Value = self._polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
         return result
 
     def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:

@@ -159,6 +159,23 @@ def reduce_lanes(value: Value, combine: Callable[[Value, Value], Value] = operat
     return value.lane(0)
 
 
+def add_lanes(vectors: list[Value]) -> list[Value]:
+    """Each vector's sum, packed in order into as few vectors as hold them.
+
+    Every sum is formed by adding halves, whatever it is packed with, so its bits do not depend on the tile,
+    nor on a rotation of the lanes.
+    """
+    lanes = vectors[0].type.lanes
+    width = lanes
+    while width > 1:
+        half = width // 2
+        low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(half)]
+        pairs = [(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
+        vectors = [shuffle(*pair, low) + shuffle(*pair, (lane + half for lane in low)) for pair in pairs]
+        width = half
+    return vectors
+
+
 def interleave(vectors: Sequence[Value]) -> Value:
     """Lane 0 of each vector, then lane 1 of each, and so on; their number is a power of two."""
     if len(vectors) == 1:

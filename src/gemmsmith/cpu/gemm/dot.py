@@ -27,7 +27,7 @@ from ..compiler.ir import (
     when,
 )
 from ..compiler.isa import Isa
-from ..compiler.vectors import convert, first_lanes, load_lanes, load_masked, round_down, storage_type
+from ..compiler.vectors import add_lanes, convert, first_lanes, load_lanes, load_masked, round_down, storage_type
 from ..host.memory import CACHE_LINE
 from .multipliers import Multiplier, outer_product
 from .records import Work, entry_of
@@ -62,7 +62,7 @@ class Dots:
                 columns = [
                     work.b + minimum(first + i, work.columns - 1) * work.b_stride for i in range(self.columns)
                 ]
-                totals = _add_lanes(self._sum_along_k(work, rows, columns))
+                totals = add_lanes(self._sum_along_k(work, rows, columns))
                 size, lanes = self.multiplier.sums.itemsize, self.multiplier.lanes
                 for row in range(height):
                     start = row * self.columns
@@ -112,7 +112,7 @@ class Dots:
     def _unaligned_head(self, work: Work, row: Value, column: Value) -> Value:
         """The values of k before the larger operand's vectors are aligned, which NumPy's seldom are at once.
 
-        Taking them in a vector's last lanes rotates all the lanes, and `_add_lanes` gives the same bits.
+        Taking them in a vector's last lanes rotates all the lanes, and `add_lanes` gives the same bits.
         """
         lanes = self.multiplier.lanes
         start = select(
@@ -121,20 +121,3 @@ class Dots:
             column.to(I64) // self.element.itemsize,
         )
         return select(work.depth >= _FEWEST_ALIGNED_STEPS * lanes, (0 - start) & (lanes - 1), 0)
-
-
-def _add_lanes(vectors: list[Value]) -> list[Value]:
-    """Each vector's sum, packed in order into as few vectors as hold them.
-
-    Every sum is formed by adding halves, whatever it is packed with, so its bits do not depend on the tile,
-    nor on a rotation of the lanes.
-    """
-    lanes = vectors[0].type.lanes
-    width = lanes
-    while width > 1:
-        half = width // 2
-        low = [start + lane for start in range(0, 2 * lanes, width) for lane in range(half)]
-        pairs = [(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
-        vectors = [shuffle(*pair, low) + shuffle(*pair, (lane + half for lane in low)) for pair in pairs]
-        width = half
-    return vectors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -78,6 +78,32 @@ class TileProducts(Multiplier):
         with loop(0, passes):
             for number in range(4):
                 _tile_call(_INSTRUCTIONS[self.a], number, 4 + number // 2, 6 + number % 2)
+
+    def multiply_panels(
+        self, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value], depth: Value, resume: bool
+    ) -> None:
+        """Two panels of A by one or two of B. A panel is a run of dense tiles, as each column of `sums` is."""
+        dense = constant(I64, _ROW_BYTES)
+        places = {
+            2 * vector + row: column + row * _ROWS * _ROW_BYTES
+            for vector, column in enumerate(sums)
+            for row in (0, 1)
+        }
+        for number, place in places.items():
+            if resume:
+                _tile_call("tileloadd64", number, place, dense)
+            else:
+                _tile_call("tilezero", number)
+        with loop(0, depth * self.native.bytes_per_k, _ROWS * _ROW_BYTES) as offset:
+            for number in places:
+                vector, row = divmod(number, 2)
+                if row == 0:
+                    _tile_call("tileloadd64", 6 + vector, b[vector] + offset, dense)
+                if vector == 0:
+                    _tile_call("tileloadd64", 4 + row, a[row] + offset, dense)
+                _tile_call(_INSTRUCTIONS[self.a], number, 4 + row, 6 + vector)
+        for number, place in places.items():
+            _tile_call("tilestored64", number, place, dense)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors

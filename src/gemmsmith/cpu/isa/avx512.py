@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
-from ..compiler.ir import F32, Value, call, constant
+from ..compiler.ir import F32, I16, I32, Value, call, constant
 from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel, Tiles
 from ..gemm.layout import PanelLayout
@@ -15,12 +15,21 @@ from ..host.machine import Cpu
 from .avx2 import AVX2
 from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
 
+_NEAREST, _CURRENT_ROUNDING = 8, 4
+
 
 @dataclass(frozen=True)
 class Avx512(X86):
     def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
         # vpermps ignores all but an index's low four bits, so it masks and converts at once.
         return call("llvm.x86.avx512.permvar.sf.512", F32 * 16, constant(F32 * 16, table), words)
+
+    def exp2(self, x: Value, of_fraction: Callable[[Value], Value]) -> Value | None:
+        if x.type != F32 * 16:
+            return None
+        unmasked = x, constant(I16, -1), constant(I32, _CURRENT_ROUNDING)
+        fraction = call("llvm.x86.avx512.mask.reduce.ps.512", x.type, x, constant(I32, _NEAREST), *unmasked)
+        return call("llvm.x86.avx512.mask.scalef.ps.512", x.type, of_fraction(fraction), x - fraction, *unmasked)
 
 
 AVX512 = Avx512(
