@@ -71,7 +71,7 @@ def test_slow_imports_wait(code, allowed):
 
 
 def test_the_public_names():
-    operators = {"matmul", "Gemm", "Conv2d", "pack", "Packed", "Activation", "save", "load"}
+    operators = {"matmul", "attention", "Gemm", "Conv2d", "pack", "Packed", "Activation", "save", "load"}
     quantisation = {"Quantized", "quantize", "Requantize"}
     control = {"kernels", "explain", "devices", "set_num_threads", "get_num_threads", "UnsupportedError"}
     control |= {"num_threads"}

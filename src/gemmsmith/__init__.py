@@ -9,6 +9,7 @@ from .core.quantized import Quantized
 from .core.requantize import Requantize
 from .cpu.host import threadpoolctl_plugin as _threadpoolctl_plugin
 from .cpu.host.threads import get_num_threads, num_threads, set_num_threads
+from .operators.attention import attention
 from .operators.convolution import Conv2d
 from .operators.devices import devices, kernels
 from .operators.layers import Gemm
@@ -27,6 +28,7 @@ __all__ = [
     "Quantized",
     "Requantize",
     "UnsupportedError",
+    "attention",
     "devices",
     "explain",
     "get_num_threads",

@@ -140,7 +140,7 @@ def _through_torch(producer: Any, argument: str) -> Array:
 def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
     dtype, _ = _read_dtype(tensor.dtype, argument)
     if tensor.requires_grad:
-        if argument in ("a", "x", "out", "residual", "gate") and torch.is_grad_enabled():
+        if argument in ("a", "x", "out", "residual", "gate", "q", "k", "v") and torch.is_grad_enabled():
             raise ValueError(
                 f"{argument} requires gradients, and gemmsmith has no autograd; "
                 f"call under torch.no_grad() or pass {argument}.detach()"

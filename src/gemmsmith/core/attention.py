@@ -12,6 +12,7 @@ from .geometry import Walk, check_no_self_overlap
 from .scope import top
 
 MOST_KEYS = 1 << 30  # kernels count them in 32 bits
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Heads(NamedTuple):
@@ -29,7 +30,7 @@ class Attention(NamedTuple):
 
     batches: int
     kv_heads: int
-    group: int  # type: ignore[assignment]  # query heads to a KV head
+    group: int  # query heads to a KV head
     queries: int
     keys: int
     depth: int
@@ -61,6 +62,24 @@ class Attention(NamedTuple):
             f"{types} attention of {self.batches}×{self.kv_heads * self.group} heads, "
             f"{self.group} to a KV head, {self.queries} queries, {self.keys} keys, depth {self.depth}"
             f"{', causal' * self.causal}{', masked' * (self.mask is not None)}"
+        )
+
+
+class AttentionExplanation(NamedTuple):
+    """How a call of `attention` would run."""
+
+    problem: str
+    chosen: str  # the kernel's name
+    tasks: int
+    key_parts: int  # the most into which a KV head's keys are split
+    threads: int
+    estimate: float  # seconds, for the largest sizes of the class
+
+    def __repr__(self) -> str:
+        parts = f", with keys in up to {self.key_parts} parts" if self.key_parts > 1 else ""
+        return (
+            f"{self.problem} on cpu\n* {self.chosen}: {self.tasks} tasks on {self.threads} threads{parts}; "
+            f"about {self.estimate * 1e6:,.1f} µs at the top of its size class"
         )
 
 
@@ -100,6 +119,8 @@ def describe_attention(
         raise ValueError(
             f"the keys' lengths are {lengths.dtype} of shape {lengths.shape}; they must be int32 of {batch}"
         )
+    if scale is not None and not abs(scale) <= _LARGEST_FLOAT32:
+        raise ValueError(f"scale is {scale}; it must be a finite float32")
     if window is not None and (not causal or window < 1):
         raise ValueError(f"the sliding window is {window}; it must be positive, and the attention causal")
     if max(top(keys), top(queries)) > MOST_KEYS:
@@ -122,7 +143,7 @@ def describe_attention(
         length_offset=length_offset,
         causal=causal,
         window=window,
-        scale=max(depth, 1) ** -0.5 if scale is None else scale,
+        scale=max(depth, 1) ** -0.5 if scale is None else float(scale),
         result_shape=result_shape,
     )
 
@@ -162,7 +183,7 @@ def _check_mask(mask: Spec, scores: tuple[int, ...]) -> None:
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: PLR1714
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)
 
 
 def _strides(spec: Spec, rank: int) -> list[int]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from numpy.typing import NDArray
 
-from .arrays import Array, Spec
+from .arrays import Array, Kind, Spec
+from .attention import Attention, AttentionExplanation
 from .dtypes import DType
 from .kernel import Kernel
 from .problem import Problem
@@ -100,6 +101,14 @@ class HostBackend(Backend, Protocol):
 
     def on_openmp_threads(self, count: int) -> HostBackend:
         """The same device, on `count` threads of the OpenMP runtime that torch has loaded."""
+
+    def plan_attention(self, attention: Attention, kind: Kind) -> Callable[..., Any]:
+        """A function of the scope's ndarrays, in order, which gives None if it is not for them.
+
+        Without an "out" among them it gives the result, as an ndarray in the memory of the library `kind`.
+        """
+
+    def explain_attention(self, attention: Attention) -> AttentionExplanation: ...
 
     def state_of(self, storage: Storage) -> State:
         """Packed weights as they lie, so that loading need not pack them again."""

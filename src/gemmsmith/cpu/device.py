@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from ..core import fork
-from ..core.arrays import Array, Spec, host_array, native_copy
+from ..core.arrays import Array, Kind, Spec, host_array, native_copy
+from ..core.attention import Attention, AttentionExplanation
 from ..core.backend import Purpose, State, Storage
 from ..core.dtypes import DType
 from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.threads import this_thread
+from .attention.plan import explain_attention, plan_attention
 from .gemm.kernel import CpuKernel
 from .host import machine, openmp, threads
 from .host.memory import new_result
@@ -45,6 +47,12 @@ class CpuBackend(CpuTable):
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
         assert isinstance(kernel, CpuKernel)
         return CpuPlan(self, problem, kernel, self.program_threads(threads))
+
+    def plan_attention(self, attention: Attention, kind: Kind) -> Callable[..., Any]:
+        return plan_attention(self, attention, self.program_threads(self.threads()), kind)
+
+    def explain_attention(self, attention: Attention) -> AttentionExplanation:
+        return explain_attention(self, attention, self.threads())
 
     def program_threads(self, count: int) -> Threads:
         runtime(self.driver_isa).expect_threads(count)

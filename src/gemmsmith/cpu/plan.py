@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.arrays import Array, Kind, host_array, new_tensor_values, tensor_of
+from ..core.arrays import Array, Kind, host_array, tensor_of
 from ..core.backend import Value
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.scope import current_scope, top
 from ..core.terms import ELEMENTWISE
 from .gemm.kernel import CpuKernel
-from .host.memory import WORTH_ALIGNING, new_result
+from .host.memory import result_maker
 from .planning.route import route
 from .planning.steps import add_product
 from .planning.table import CpuTable
-from .runtime.executable import Executable, Maker
+from .runtime.executable import Executable
 from .runtime.ndarrays import address_of
 from .runtime.program import RESULT, Address, Program, Threads
 from .weights import Panels, parameter_records
@@ -44,7 +44,7 @@ class CpuPlan:
         self._padding = (top(chosen.run), problem.a.dtype.carrier) if problem.window else None
         self._scalar = not problem.result.shape
         self._functions: dict[Kind, Callable[..., Any]] = {}
-        self._small = top(math.prod(problem.result.shape)) * self._dtype.itemsize < WORTH_ALIGNING
+        self._elements = top(math.prod(problem.result.shape))
 
     def run(self, operands: Mapping[str, Any]) -> Array | None:
         a: Array = operands["a"]
@@ -96,7 +96,8 @@ class CpuPlan:
         places = arguments | {name: len(names) + index for index, name in enumerate(derived)}
         if "bias" in arguments:
             places.setdefault("given_bias", arguments["bias"])
-        run = self._executable.bind(places, constants, self._result(kind) if self._allocates else None)
+        maker = result_maker(kind, self._dtype, self._elements) if self._allocates else None
+        run = self._executable.bind(places, constants, maker)
         if not derived:
             return run
 
@@ -123,11 +124,6 @@ class CpuPlan:
         assert self._padding is not None
         length, dtype = self._padding
         return np.full(length, 0 if zero_point is None else zero_point.item(), dtype)
-
-    def _result(self, kind: Kind) -> tuple[Maker, Any]:
-        if kind == "torch":
-            return new_tensor_values, self._dtype
-        return (np.empty if self._small else new_result), self._dtype.numpy
 
 
 def _checking_out(run: Callable[..., Any], out_at: int, inputs: list[tuple[int, bool]]) -> Callable[..., Any]:

@@ -7,9 +7,10 @@ It works in float64 and exact integers, and shares no arithmetic with the kernel
     assert expected.mismatch(gs.matmul(a, b, bias=bias, activation="gelu")) is None
 """
 
+from gemmsmith.reference.attention import attention
 from gemmsmith.reference.convolution import conv2d
 from gemmsmith.reference.expected import Expected
 from gemmsmith.reference.formula import matmul
 from gemmsmith.reference.operand import Parts
 
-__all__ = ["Expected", "Parts", "conv2d", "matmul"]
+__all__ = ["Expected", "Parts", "attention", "conv2d", "matmul"]

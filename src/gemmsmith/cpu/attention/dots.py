@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...core.dtypes import FLOAT32
 from ..compiler.ir import (
     F32,
     I32,
@@ -13,7 +12,6 @@ from ..compiler.ir import (
     Operand,
     Value,
     Variable,
-    branch,
     constant,
     forever,
     loop,
@@ -26,7 +24,6 @@ from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
 from ..compiler.vectors import add_lanes, lane_numbers, part, reduce_lanes
 from ..gemm.multipliers import Multiplier, outer_product
-from ..host.memory import CACHE_LINE
 from .masks import masked, note_seen
 from .records import Forms
 from .task import NO_MAXIMUM, Task, reciprocal, task_function
@@ -48,7 +45,9 @@ class Dots:
 
     def build(self, module: Module) -> None:
         with task_function(module) as (job, scratch, index):
-            _DotTask(Task(self.isa, self.forms, job, scratch, index, self.rows), self.multiplier, self.rows).run()
+            _DotTask(
+                Task(self.isa, self.forms, job, scratch, index, self.rows), self.multiplier, self.rows
+            ).run()
 
 
 class _DotTask:
@@ -159,7 +158,9 @@ class _DotTask:
             total.set(total.value * factor)
             self._scale_sums(row, factor)
         with loop(0, keys * 4, vector.size) as offset:
-            weights = self._maths.softmax_weight(((self._scores(member) + offset).load(vector) - largest) * to_exponent)
+            weights = self._maths.softmax_weight(
+                ((self._scores(member) + offset).load(vector) - largest) * to_exponent
+            )
             (self._weights(member) + offset).store(weights)
             total.add(weights)
         self._totals(row).store(total.value)
@@ -174,7 +175,9 @@ class _DotTask:
         for span in spans(columns - done.value, lanes):
             self._add_tile(first, block, keys, [span._replace(start=done.value + span.start)], careful=True)
 
-    def _add_tile(self, first: Value, block: Value, keys: Value, columns: list[Span], careful: bool = False) -> None:
+    def _add_tile(
+        self, first: Value, block: Value, keys: Value, columns: list[Span], careful: bool = False
+    ) -> None:
         """A `careful` tile takes nothing from a hidden key, rather than zero times its value."""
         vector, multiply_add = self._vector, self._multiplier.multiply_add
         sums = [[Variable(constant(vector, 0)) for _ in columns] for _ in range(self._height)]
@@ -184,7 +187,9 @@ class _DotTask:
                 weight = (self._weights(member) + key * 4).load(F32).splat(vector)
                 for total, value in zip(totals, values, strict=True):
                     if careful:
-                        value = select((self._scores(member) + key * 4).load(F32).splat(vector) == HIDDEN, 0.0, value)
+                        value = select(
+                            (self._scores(member) + key * 4).load(F32).splat(vector) == HIDDEN, 0.0, value
+                        )
                     total.set(multiply_add(total.value, weight, value))
         for member, totals in enumerate(sums):
             for total, span in zip(totals, columns, strict=True):

@@ -48,7 +48,10 @@ class Masks:
                     note_seen(stop, span, biases != HIDDEN)
             with by_query, loop(0, vectors) as index:
                 for span in spans(keys, lanes):
-                    rows = [task.mask((strip + index) * lanes + row, block).read_mask(span) for row in range(lanes)]
+                    rows = [
+                        task.mask((strip + index) * lanes + row, block).read_mask(span)
+                        for row in range(lanes)
+                    ]
                     seen = rows[0] != HIDDEN
                     for row in rows[1:]:
                         seen |= row != HIDDEN
@@ -56,7 +59,9 @@ class Masks:
                     self._staging.store_square(self._biases.at(index) + span.start * size, transpose(rows))
         return stop.value
 
-    def apply(self, scores: Value, strip: Value, index: Value, block: Value, keys: Value, padded: Value) -> Value:
+    def apply(
+        self, scores: Value, strip: Value, index: Value, block: Value, keys: Value, padded: Value
+    ) -> Value:
         """To the strip's `index`th vector, and to the padding after its keys. True if any may be hidden."""
         task, vector, scale = self._task, self._vector, self._task.job.scale.to(F32)
         row = (strip + index) * vector.lanes
@@ -78,7 +83,9 @@ class Masks:
                 score(key).store(score(key).load(vector) * scale)
         # Limits rise from row to row, so all the lanes see the keys between these two.
         seen_from, seen_to = task.first_key(row + (vector.lanes - 1)) - block, task.stop_key(row) - block
-        first, stop = ((table + row * 4).load(I32 * vector.lanes) for table in (task.first_keys, task.stop_keys))
+        first, stop = (
+            (table + row * 4).load(I32 * vector.lanes) for table in (task.first_keys, task.stop_keys)
+        )
         with loop(select((seen_from > 0) | (seen_to < 0), 0, minimum(seen_to, keys)), keys) as key:
             number = (block + key).to(I32)
             score(key).store(select((first <= number) & (stop > number), score(key).load(vector), HIDDEN))

@@ -54,7 +54,9 @@ class Product(NamedTuple):
                     first = a.at(in_units(row, multiplier.lanes))
                     places = [sums.at(vector) + row * width for vector in range(count)]
                     if isinstance(multiplier, TileProducts):
-                        multiplier.multiply_panels([first, first + a.stride], panels, places, depth, self.of_values)
+                        multiplier.multiply_panels(
+                            [first, first + a.stride], panels, places, depth, self.of_values
+                        )
                     else:
                         within = (row & (multiplier.lanes - 1)) * (4 if self.of_values else width)
                         self._multiply_tile(first + within, panels, places, depth)

@@ -50,11 +50,15 @@ class Softmax:
         """Replace scores by their weights, `per_word` to a word."""
         vector, largest = self._vector, self.largest.load(self._vector)
         totals = [Variable(constant(vector, 0)) for _ in range(2)]
-        with loop(0, keys * (vector.size // per_word), _TOGETHER * vector.size // per_word, lands=True) as offset:
+        with loop(
+            0, keys * (vector.size // per_word), _TOGETHER * vector.size // per_word, lands=True
+        ) as offset:
             weights = []
             for index in range(_TOGETHER):
                 score = (scores + offset * per_word + index * vector.size).load(vector)
-                weight = self._maths.softmax_weight((score - largest) * self._to_exponent, coarse=per_word > 1)
+                weight = self._maths.softmax_weight(
+                    (score - largest) * self._to_exponent, coarse=per_word > 1
+                )
                 if per_word > 1:  # the sum is of the cut weights too, which cancels the bias of cutting
                     weight = (weight.view(U32) & 0xFFFF0000).view(F32)
                 totals[index % 2].add(weight)

@@ -46,7 +46,9 @@ class Staging:
         task, lanes = self._task, self._lanes
         with loop(0, self.vectors) as index:
             for span in spans(task.job.depth, lanes * self.per_word):
-                rows = [task.query(index * lanes + row).read(span, self._multiplier.a) for row in range(lanes)]
+                rows = [
+                    task.query(index * lanes + row).read(span, self._multiplier.a) for row in range(lanes)
+                ]
                 self.store_square(self.q.at(index) + self._offset(span.start), transpose(rows))
 
     def keys(self, first: Value, count: Value) -> None:

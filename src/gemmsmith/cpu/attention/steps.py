@@ -90,7 +90,9 @@ def split_of(table: CpuTable, attention: Attention, kernel: AttentionKernel, thr
         raise UnsupportedError(f"k and v have {depths} columns together; the limit is {_MOST_DEPTH}")
     multiplier, rows = kernel.multiplier, attention.rows
     kv_heads, lanes = attention.batches * attention.kv_heads, multiplier.lanes
-    keys = smallest(attention.keys, attention.window + attention.queries) if attention.window else attention.keys
+    keys = (
+        smallest(attention.keys, attention.window + attention.queries) if attention.window else attention.keys
+    )
     least_part, parts = _LEAST_TILED_PART if kernel.tiling else _LEAST_DOT_PART, 1
     if top(rows) <= _MOST_SPLIT_ROWS:
         parts = max(1, min(top(keys) // least_part, ceil_div(_WANTED_TASKS, top(kv_heads))))
@@ -110,7 +112,9 @@ def split_of(table: CpuTable, attention: Attention, kernel: AttentionKernel, thr
         task_rows = round_up(ceil_div(rows, blocks), lanes)
         blocks = ceil_div(rows, task_rows)
     wanted = smallest(used, largest(1, cycles // _LEAST_PER_THREAD))
-    return Split(task_rows, blocks, parts, least_part, kv_heads * parts * blocks, wanted, top(cycles) / used / CLOCK)
+    return Split(
+        task_rows, blocks, parts, least_part, kv_heads * parts * blocks, wanted, top(cycles) / used / CLOCK
+    )
 
 
 def _row_blocks(vectors: int, most: int, others: int, threads: int, lanes: int) -> int:

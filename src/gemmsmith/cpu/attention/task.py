@@ -93,7 +93,9 @@ class Task:
         # Under a causal mask the last rows take longest, so they go first.
         self._first_row = (job.row_blocks - 1 - rest % job.row_blocks) * job.task_rows
         self.rows = minimum(job.queries * job.group - self._first_row, job.task_rows)
-        self._addresses = {name: self.room(8 * MOST_ROWS) for name in ("q", "out", "mask") if getattr(forms, name)}
+        self._addresses = {
+            name: self.room(8 * MOST_ROWS) for name in ("q", "out", "mask") if getattr(forms, name)
+        }
         self.first_keys, self.stop_keys = self.room(4 * MOST_ROWS), self.room(4 * MOST_ROWS)
         self._fill_tables(row_unit)
         self.k, self.v = job.k.matrix(kv.batch, kv.head), job.v.matrix(kv.batch, kv.head)
@@ -149,7 +151,7 @@ class Task:
         return Row(self.isa, self.forms.mask, self._address("mask", row) + first_key * step, step)
 
     def store(self, row: Value, result: Value, largest: Value, total: Value) -> None:
-        """Deliver the float32 row at `result`, with its softmax's state if it covers only part of the keys."""
+        """Deliver the float32 row at `result`, with its softmax's state if it covers only some keys."""
         job, vector = self.job, F32 * (self.isa.vector_bytes // 4)
         with branch(self._kv.parts == 1) as (whole, partly):
             with whole:

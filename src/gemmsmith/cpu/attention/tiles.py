@@ -120,7 +120,11 @@ class _TiledTask:
         job, staging, whole = self._task.job, self._staging, padded(keys, self._staging.key_unit)
         self._score(*staging.k, *staging.q.from_(strip), *self._scores, keys, vectors, job.depth)
         with loop(0, vectors) as index:
-            scores, sums, softmax = self._scores.at(index), self._sums.at(strip + index), self._softmax(strip + index)
+            scores, sums, softmax = (
+                self._scores.at(index),
+                self._sums.at(strip + index),
+                self._softmax(strip + index),
+            )
             self._hid.add(self._masks.apply(scores, strip, index, block, keys, whole).to(I64))
             softmax.follow_maximum(scores, whole, sums, job.value_depth)
             with when(self._careful.value != 0):
@@ -144,10 +148,10 @@ class _TiledTask:
     def _sums_are_finite(self) -> Value:
         vector = self._vector
         zeros = [Variable(constant(vector, 0)) for _ in range(4)]
-        with loop(0, self._staging.vectors) as index:
-            with loop(0, self._task.job.value_depth * vector.size, len(zeros) * vector.size) as offset:
-                for column, zero in enumerate(zeros):
-                    zero.add((self._sums.at(index) + offset + column * vector.size).load(vector) * 0.0)
+        size = self._task.job.value_depth * vector.size
+        with loop(0, self._staging.vectors) as index, loop(0, size, len(zeros) * vector.size) as offset:
+            for column, zero in enumerate(zeros):
+                zero.add((self._sums.at(index) + offset + column * vector.size).load(vector) * 0.0)
         return ~any_lane(zeros[0].value + zeros[1].value + zeros[2].value + zeros[3].value != 0.0)
 
     def _finish(self) -> None:

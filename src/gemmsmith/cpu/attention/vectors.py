@@ -53,7 +53,9 @@ class Row(NamedTuple):
         store_lanes(self.isa, self.address(span.start), stored, span.length, self._spacing)
 
     def address(self, column: Operand) -> Value:
-        address: Value = self.start + column * (self.form.dtype.itemsize if self.form.contiguous else self.step)
+        address: Value = self.start + column * (
+            self.form.dtype.itemsize if self.form.contiguous else self.step
+        )
         return address
 
     @property

@@ -27,7 +27,15 @@ from ..compiler.ir import (
     when,
 )
 from ..compiler.isa import Isa
-from ..compiler.vectors import add_lanes, convert, first_lanes, load_lanes, load_masked, round_down, storage_type
+from ..compiler.vectors import (
+    add_lanes,
+    convert,
+    first_lanes,
+    load_lanes,
+    load_masked,
+    round_down,
+    storage_type,
+)
 from ..host.memory import CACHE_LINE
 from .multipliers import Multiplier, outer_product
 from .records import Work, entry_of

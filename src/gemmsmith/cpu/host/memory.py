@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core.arrays import Kind, new_tensor_values
+from ...core.dtypes import DType
 from . import system
 
 CACHE_LINE = 64
@@ -33,6 +36,13 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     small = math.prod(shape) * dtype.itemsize < WORTH_ALIGNING
     return np.empty(shape, dtype) if small else aligned_array(shape, dtype)
+
+
+def result_maker(kind: Kind, dtype: DType, most: int) -> tuple[Callable[..., NDArray[Any]], Any]:
+    """A function like `np.empty` for results of up to `most` elements, and the type to pass to it."""
+    if kind == "torch":
+        return new_tensor_values, dtype
+    return (np.empty if most * dtype.itemsize < WORTH_ALIGNING else new_result), dtype.numpy
 
 
 def zeroed_for_weights(size: int) -> NDArray[np.uint8]:

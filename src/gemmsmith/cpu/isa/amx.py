@@ -82,7 +82,7 @@ class TileProducts(Multiplier):
     def multiply_panels(
         self, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value], depth: Value, resume: bool
     ) -> None:
-        """Two panels of A by one or two of B. A panel is a run of dense tiles, as each column of `sums` is."""
+        """Two panels of A by one or two of B. A panel is a run of dense tiles, as is each of `sums`."""
         dense = constant(I64, _ROW_BYTES)
         places = {
             2 * vector + row: column + row * _ROWS * _ROW_BYTES

@@ -29,7 +29,9 @@ class Avx512(X86):
             return None
         unmasked = x, constant(I16, -1), constant(I32, _CURRENT_ROUNDING)
         fraction = call("llvm.x86.avx512.mask.reduce.ps.512", x.type, x, constant(I32, _NEAREST), *unmasked)
-        return call("llvm.x86.avx512.mask.scalef.ps.512", x.type, of_fraction(fraction), x - fraction, *unmasked)
+        return call(
+            "llvm.x86.avx512.mask.scalef.ps.512", x.type, of_fraction(fraction), x - fraction, *unmasked
+        )
 
 
 AVX512 = Avx512(
