@@ -56,4 +56,4 @@ def _bias(mask: Any) -> Array:
     mask = np.asarray(True if mask is None else mask)
     if mask.dtype == bool:
         return np.where(mask, 0.0, -np.inf)
-    return mask.astype(np.float32).astype(np.float64)
+    return np.asarray(mask.astype(np.float32), np.float64)

@@ -23,7 +23,7 @@ from ..compiler.ir import (
 from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
 from ..compiler.vectors import add_lanes, lane_numbers, part, reduce_lanes
-from ..gemm.multipliers import Multiplier, outer_product
+from ..gemm.multipliers import Multiplier
 from .masks import masked, note_seen
 from .records import Forms
 from .task import NO_MAXIMUM, Task, reciprocal, task_function
@@ -124,13 +124,13 @@ class _DotTask:
             rows = [task.key(block + minimum(key + index, keys - 1)) for index in range(width)]
             sums = [[Variable(constant(vector, 0)) for _ in rows] for _ in range(self._height)]
             for span in spans(task.job.depth, vector.lanes):
-                outer_product(
-                    sums,
-                    lambda member, span=span: (self._q(first + member) + span.start * 4).load(vector),
-                    lambda index, span=span: rows[index].read(span),
-                    self._multiplier.multiply_add,
-                    hold_rows=True,
-                )
+                queries = [
+                    (self._q(first + member) + span.start * 4).load(vector) for member in range(self._height)
+                ]
+                for index, row in enumerate(rows):
+                    values = row.read(span)
+                    for totals, query in zip(sums, queries, strict=True):
+                        totals[index].set(self._multiplier.multiply_add(totals[index].value, query, values))
             packed, run = add_lanes([total.value for row in sums for total in row]), min(width, vector.lanes)
             for start in range(0, self._height * width, run):
                 scores = part(packed[start // vector.lanes], start % vector.lanes, run)
