@@ -96,6 +96,10 @@ State = tuple[dict[str, Any], dict[str, NDArray[Any]]]  # metadata that JSON can
 class HostBackend(Backend, Protocol):
     """A device that works on the caller's ndarrays in place, and plans for a class of sizes in a `Scope`."""
 
+    @property
+    def table(self) -> Table:
+        """Its products' kernels, and those that serve convolutions only."""
+
     def classifier(self) -> Callable[..., Hashable]:
         """A function from ndarrays to the key of their class."""
 
@@ -124,3 +128,7 @@ class HostBackend(Backend, Protocol):
 
 def is_host(backend: Backend) -> TypeGuard[HostBackend]:
     return backend.device == "cpu"
+
+
+def table_of(backend: Backend) -> Table:
+    return backend.table if is_host(backend) else backend

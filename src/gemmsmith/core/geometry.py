@@ -68,6 +68,8 @@ class Window(NamedTuple):
     dilation: tuple[int, int]
     before: tuple[int, int]  # padding at the top and on the left
     output: tuple[int, int]
+    groups: int = 1
+    winograd: bool = False  # the caller allows Winograd's transform
 
 
 class Frame:

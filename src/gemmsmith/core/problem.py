@@ -64,10 +64,16 @@ class Problem:
     window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
     image: Spec | None = None
     mirrored: bool = False  # see `mirror`
+    arrangement: Hashable = None  # of filters that are not read as one packed matrix; see `filters.arrange`
 
     @property
     def packed(self) -> bool:
         return self.layout is not None
+
+    @property
+    def variant(self) -> Hashable:
+        """Which of a packed `b`'s forms it reads."""
+        return self.layout if self.arrangement is None else (self.arrangement, self.layout)
 
     @cached_property
     def empty(self) -> bool:
@@ -149,7 +155,30 @@ def describe(
         image=image,
     )
     # As in BLAS, a zero factor leaves the operands unread, so that even NaN in them has no effect.
-    return replace(problem, k=0, window=None, image=None) if options.alpha == 0 else problem
+    return replace(problem, k=0, window=None, image=None) if options.alpha == 0 else _by_groups(problem)
+
+
+def _by_groups(problem: Problem) -> Problem:
+    """A convolution's groups are batches, each with its own channels of `image` and its own columns."""
+    window, image = problem.window, problem.image
+    if window is None or image is None or window.groups == 1:
+        return problem
+    groups = window.groups
+    channels, columns = problem.k // (window.taps[0] * window.taps[1]), problem.n // groups
+
+    def apart(side: Placed, distance: int) -> Placed:
+        return side._replace(access=side.access._replace(batch=Walk.over([(groups, distance)])))
+
+    return replace(
+        problem,
+        batches=groups,
+        n=columns,
+        a=apart(problem.a, channels * image.dtype.itemsize),
+        b=apart(problem.b, 1),
+        out=apart(problem.out, columns * problem.out.access.step),
+        terms={name: apart(term, columns * term.access.step) for name, term in problem.terms.items()},
+        image=image._replace(shape=(*image.shape[:3], channels)),
+    )
 
 
 def mirror(problem: Problem) -> Problem:
@@ -281,4 +310,6 @@ def _patches_shape(x: Side, window: Window) -> tuple[int, ...]:
                 "x's scale or zero_point varies within a filter's reach; give a single one of each"
             )
     images, _, _, channels = x.spec.shape
-    return (images, *window.output, window.taps[0] * window.taps[1] * channels)
+    if channels % window.groups:
+        raise ValueError(f"x has {channels} channels, which groups = {window.groups} does not divide")
+    return (images, *window.output, window.taps[0] * window.taps[1] * (channels // window.groups))

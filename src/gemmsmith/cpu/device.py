@@ -27,11 +27,17 @@ from .planning.table import CpuTable
 from .runtime.entry import runtime
 from .runtime.program import Threads
 from .weights import Panels, matrices, pack_panels
+from .window.rows import WindowKernel
+from .window.table import WholeTable
 
 _OVERLAP_EFFORT: Any = 1000  # for NumPy's exact test; when it gives up, the input is copied
 
 
 class CpuBackend(CpuTable):
+    @fork.cached_property
+    def table(self) -> WholeTable:
+        return WholeTable(self)
+
     def threads(self) -> int:
         return threads.get_num_threads()
 
@@ -45,7 +51,7 @@ class CpuBackend(CpuTable):
         return pack_panels(b, home.layout, home.multiplier.isa, self.driver_isa, threads)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
-        assert isinstance(kernel, CpuKernel)
+        assert isinstance(kernel, CpuKernel | WindowKernel)
         return CpuPlan(self, problem, kernel, self.program_threads(threads))
 
     def plan_attention(self, attention: Attention, kind: Kind) -> Callable[..., Any]:
@@ -98,7 +104,7 @@ class CpuBackend(CpuTable):
             "instruction_sets": self.instruction_sets,
             "caches": cpu.caches._asdict(),
             "threads": self.threads(),
-            "kernels": len(self.kernels()),
+            "kernels": len(self.table.kernels()),
         }
 
 

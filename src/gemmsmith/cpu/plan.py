@@ -24,6 +24,7 @@ from .runtime.executable import Executable
 from .runtime.ndarrays import address_of
 from .runtime.program import RESULT, Address, Program, Threads
 from .weights import Panels, parameter_records
+from .window.rows import Arranged, WindowKernel
 
 _BESIDE_B = ("column_sums", "parameters")
 
@@ -31,17 +32,23 @@ _BESIDE_B = ("column_sums", "parameters")
 class CpuPlan:
     """See `core.backend.BindablePlan`."""
 
-    def __init__(self, table: CpuTable, problem: Problem, kernel: CpuKernel, threads: Threads) -> None:
+    def __init__(
+        self, table: CpuTable, problem: Problem, kernel: CpuKernel | WindowKernel, threads: Threads
+    ) -> None:
         scope, program = current_scope(), Program(threads)
         places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *problem.terms)}
         self._allocates = "out" not in scope.arrays
         places["out"] = Address(RESULT if self._allocates else "out")
-        chosen = route(problem, kernel)
-        if not problem.empty:
+        chosen = route(problem, kernel) if isinstance(kernel, CpuKernel) else None
+        if not problem.empty and isinstance(kernel, CpuKernel):
             add_product(program, table, problem, places, kernel)
+        elif not problem.empty and isinstance(kernel, WindowKernel):
+            program.add(kernel.step(problem, places, threads.count))
         self._executable = Executable(program, scope, problem.result.shape)
-        self._weights, self._packed, self._dtype = chosen.weights, problem.packed, problem.result.dtype
-        self._padding = (top(chosen.run), problem.a.dtype.carrier) if problem.window else None
+        self._packed, self._dtype = problem.packed, problem.result.dtype
+        # The format of a plain b whose parameters are packed at each call.
+        self._weights = chosen.weights if chosen and chosen.weights.record_bytes else None
+        self._padding = (top(chosen.run), problem.a.dtype.carrier) if chosen and problem.window else None
         self._scalar = not problem.result.shape
         self._functions: dict[Kind, Callable[..., Any]] = {}
         self._elements = top(math.prod(problem.result.shape))
@@ -59,7 +66,7 @@ class CpuPlan:
     def bind(self, given: Mapping[str, Value], constants: Mapping[str, Value]) -> Callable[..., Any] | None:
         a, b, names = given["a"], given.get("b"), list(given)
         assert isinstance(a, Array)
-        if isinstance(b, Operand) and self._weights.record_bytes:
+        if isinstance(b, Operand) and self._weights:
             return None  # its parameters are packed at each call
         handles = {name: self._handle_of(value) for name, value in constants.items()}
         run, kind, dtype = self._function(names, handles, a.kind), a.kind, self._dtype
@@ -87,7 +94,7 @@ class CpuPlan:
             constants |= self._arrays_of_b(constants["b"])
         # These come from other operands, so a call that passes those has to make them.
         derived = []
-        if "b" in arguments and (self._packed or self._weights.record_bytes):
+        if "b" in arguments and (self._packed or self._weights):
             derived += ["b", *_BESIDE_B]
         if self._padding and "a_zero" in arguments:
             derived.append("padding")
@@ -110,14 +117,16 @@ class CpuPlan:
         return deriving
 
     def _handle_of(self, value: Value) -> Any:
-        if isinstance(value, Operand) and not self._weights.record_bytes:
+        if isinstance(value, Operand) and not self._weights:
             value = value.array
         return value.handle if isinstance(value, Array) else value
 
-    def _arrays_of_b(self, b: Panels | Operand) -> dict[str, Any]:
+    def _arrays_of_b(self, b: Panels | Arranged | Operand) -> dict[str, Any]:
+        if isinstance(b, Arranged):
+            return {"b": b.data}
         if isinstance(b, Panels):
             return {"b": b.data, "column_sums": b.column_sums, "parameters": b.parameters}
-        assert b.scaling is not None
+        assert b.scaling and self._weights
         return {"b": b.array.handle, "parameters": parameter_records(self._weights, b.scaling, b.spec.shape)}
 
     def _padding_of(self, zero_point: NDArray[Any] | None) -> NDArray[Any]:

@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..core.arrays import Array, Spec, dense_strides
-from ..core.backend import Backend, Purpose, is_host
+from ..core.backend import Backend, Purpose, is_host, table_of
 from ..core.errors import UnsupportedError
+from ..core.filters import FilterKernel, arrange
 from ..core.kernel import Kernel
 from ..core.problem import Problem, describe, mirror
 from ..core.rules import Mode, Side
@@ -27,6 +28,13 @@ class Choice(NamedTuple):
 
 def choose(call: Call, backend: Backend) -> Choice:
     """Validate a call and select its kernel, without running or moving anything. It needs an active scope."""
+    choice = _select(call, backend)
+    if isinstance(call.b, Packed) and choice.problem.window:
+        return choice._replace(problem=arrange(backend, choice.problem, choice.kernel, call.b))
+    return choice
+
+
+def _select(call: Call, backend: Backend) -> Choice:
     a, b, out, accumulate, options = call[:5]
     scope = current_scope()
     specs: dict[str, Spec] = {}
@@ -58,7 +66,7 @@ def choose(call: Call, backend: Backend) -> Choice:
             Side(a_spec, a.scaling), side, out_spec, accumulate, options, layout, window, spec_of, extras
         )
 
-    threads = backend.threads()
+    table, threads = table_of(backend), backend.threads()
     problem = pose(b._storage.layout if isinstance(b, Packed) else None)
     if out is not None and out.on_host and not is_host(backend) and call.convolution is None:
         # The device gets a dense stand-in, but the caller's own `out` must not overlap itself either.
@@ -66,19 +74,24 @@ def choose(call: Call, backend: Backend) -> Choice:
     if is_host(backend) and options.kernel is None:
         problem = mirror(problem)
     try:
-        return Choice(problem, *select(backend, problem, threads, options.kernel), threads)
+        return Choice(problem, *select(table, problem, threads, options.kernel), threads)
     except UnsupportedError:
-        forced = None if options.kernel is None else find_kernel(backend, options.kernel)
+        forced = None if options.kernel is None else find_kernel(table, options.kernel)
         promoted = problem.mode in (Mode.FLOAT, Mode.INTEGER)
         fitting = [k for k in ([forced] if forced else backend.kernels()) if k.takes(problem)]
-        if not isinstance(b, Packed) or not fitting or not (forced or promoted):
+        if (
+            not isinstance(b, Packed)
+            or not fitting
+            or not (forced or promoted)
+            or isinstance(forced, FilterKernel)
+        ):
             raise
     # A named kernel, or an `a` that promotes the weights to a wider type, can need a second layout.
-    for storage in [*b._variants.values(), None]:
+    for storage in [*(held for key, held in list(b._variants.items()) if key == held.layout), None]:
         variant = storage or backend.pack(b._operand(), Purpose(options.fast_math, forced, problem))
         problem = pose(variant.layout)
         try:
-            choice = Choice(problem, *select(backend, problem, threads, options.kernel), threads)
+            choice = Choice(problem, *select(table, problem, threads, options.kernel), threads)
         except UnsupportedError:
             if storage is None:
                 raise

@@ -26,9 +26,10 @@ def _has_adjacent_channels(x: Spec) -> bool:
 
 
 class Conv2d(_Layer):
-    """A 2-D convolution of NHWC input with a (KH, KW, C, N) filter, read in place through row pointers.
+    """A 2-D convolution of NHWC input with a (KH, KW, C / groups, N) filter.
 
-    `weights` holds the filter as a (KH·KW·C, N) matrix.
+    `weights` holds the filter as a (KH·KW·C / groups, N) matrix. `winograd` lets a float 3×3 filter use
+    Winograd's transform where that is faster, for an error of up to 10⁻⁵ of the largest output.
     """
 
     __module__ = "gemmsmith"
@@ -40,6 +41,8 @@ class Conv2d(_Layer):
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
+        groups: int = 1,
+        winograd: bool = False,
         bias: Any = None,
         alpha: float = 1.0,
         beta: float = 1.0,
@@ -57,12 +60,24 @@ class Conv2d(_Layer):
         filters = w._operand() if isinstance(w, Packed) else as_operand(w, "w")
         shape = filters.spec.shape
         if len(shape) != 4:
-            raise ValueError(f"w has shape {shape}; it must be (KH, KW, C, N)")
-        self._convolution = Convolution.read((shape[0], shape[1]), stride, padding, dilation)
+            raise ValueError(f"w has shape {shape}; it must be (KH, KW, C, N), or (KH, KW, C / groups, N)")
+        convolution = Convolution.read((shape[0], shape[1]), stride, padding, dilation, groups, winograd)
         backend = find_backend(device, {"w": filters.array})
         if backend.device != "cpu":
             raise UnsupportedError(f"Conv2d runs on the CPU only, not on {backend.device}; pass device='cpu'")
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
+        self._slide(convolution)
+
+    def _slide(self, convolution: Convolution) -> None:
+        """Adopt a geometry, once it is sure to suit the weights."""
+        (height, width), shape = convolution.taps, self._weights.shape
+        if len(shape) != 2 or shape[0] % (height * width):
+            raise ValueError(f"weights of shape {shape} do not hold a {height}×{width} filter")
+        if shape[1] % convolution.groups:
+            raise ValueError(
+                f"groups is {convolution.groups}, which does not divide w's N = {shape[1]} filters"
+            )
+        self._convolution = convolution
 
     def __call__(
         self, x: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
@@ -76,8 +91,12 @@ class Conv2d(_Layer):
         array, scaling = read_input(a, "x", self._weights._side)
         convolution, spec = self._convolution, array.spec
         channels = self._weights.shape[0] // (convolution.taps[0] * convolution.taps[1])
-        if len(spec.shape) != 4 or spec.shape[3] != channels:
-            raise ValueError(f"x has shape {spec.shape}; it must be NHWC, with C = {channels} as in w")
+        groups = convolution.groups
+        if len(spec.shape) != 4 or spec.shape[3] != groups * channels:
+            reason = "as in w" if groups == 1 else f"for groups = {groups} of w's {channels}"
+            raise ValueError(
+                f"x has shape {spec.shape}; it must be NHWC, with C = {groups * channels} {reason}"
+            )
         copied = array.on_host and not (_has_adjacent_channels(spec) or convolution.is_pointwise(scaling))
         if copied:
             array = host_array(native_copy(array.handle), spec.dtype, array.kind)
@@ -88,8 +107,7 @@ class Conv2d(_Layer):
 
     def _state(self) -> State:
         about, arrays = super()._state()
-        taps, stride, dilation, padding = self._convolution
-        geometry = {"taps": taps, "stride": stride, "dilation": dilation, "padding": padding or "same"}
+        geometry = self._convolution._asdict() | {"padding": self._convolution.padding or "same"}
         return {**about, "convolution": geometry}, arrays
 
     @classmethod
@@ -99,9 +117,13 @@ class Conv2d(_Layer):
         height, width = taps = geometry["taps"]
         if type(height) is not int or type(width) is not int:
             raise ValueError(f"the filter's size {taps} is not a pair of integers")
-        layer._convolution = Convolution.read(
-            (height, width), geometry["stride"], geometry["padding"], geometry["dilation"]
+        convolution = Convolution.read(
+            (height, width),
+            geometry["stride"],
+            geometry["padding"],
+            geometry["dilation"],
+            geometry.get("groups", 1),
+            geometry.get("winograd", False),
         )
-        if len(layer.weights.shape) != 2 or layer.weights.shape[0] % (height * width):
-            raise ValueError(f"weights of shape {layer.weights.shape} do not hold a {height}×{width} filter")
+        layer._slide(convolution)
         return layer

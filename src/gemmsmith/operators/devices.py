@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.arrays import Array
-from ..core.backend import Backend
+from ..core.backend import Backend, table_of
 from ..core.kernel import Kernel
 
 _FAMILIES = ("cpu", "opencl", "cuda")
@@ -33,7 +33,7 @@ def devices() -> list[str]:
 
 def kernels(device: Any = "cpu") -> list[Kernel]:
     """The kernels that can run on `device`; each has a `name`."""
-    return list(find_backend(device, {}).kernels())
+    return list(table_of(find_backend(device, {})).kernels())
 
 
 def canonical_name(device: Any) -> str:

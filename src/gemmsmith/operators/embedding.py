@@ -66,10 +66,20 @@ fork.in_child(_forget_functions)
 
 
 def convolution_of(
-    filters: Packed, taps: tuple[int, int], stride: Any, padding: Any, dilation: Any, **options: Any
+    filters: Packed,
+    taps: tuple[int, int],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int = 1,
+    winograd: bool = False,
+    **options: Any,
 ) -> Conv2d:
-    """A convolution that shares a filter already packed as a (KH·KW·C, N) matrix. `options` are `Gemm`'s."""
+    """A convolution that shares a filter already packed as a (KH·KW·C / groups, N) matrix.
+
+    `options` are `Gemm`'s.
+    """
     layer = Conv2d.__new__(Conv2d)
-    layer._convolution = Convolution.read(taps, stride, padding, dilation)
     layer._hold(filters, Gemm(filters, **options)._options)
+    layer._slide(Convolution.read(taps, stride, padding, dilation, groups, winograd))
     return layer

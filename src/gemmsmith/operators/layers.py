@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..core.activation import Activation
 from ..core.arrays import compact, host_array, native_copy
-from ..core.backend import Backend, State
+from ..core.backend import Backend, State, table_of
 from ..core.dtypes import as_dtype
 from ..core.options import Bias, Options, read_options
 from ..core.problem import check_requantize
@@ -28,7 +28,7 @@ from .warm_up import smaller_inputs
 class _Layer:
     def _hold(self, weights: Packed, options: Options) -> None:
         if options.kernel is not None:
-            find_kernel(weights._backend, options.kernel)
+            find_kernel(table_of(weights._backend), options.kernel)
         if options.quantize_input and weights._side.spec.dtype.bits > 8:
             raise TypeError(f"quantize_input needs a quantised b, not {weights.dtype}; see gs.quantize")
         if options.requantize is not None:
@@ -147,7 +147,9 @@ class _Layer:
             requantize = requantize_from({**requantize, **under("requantize.")})
         # A kernel's name means nothing on another machine or in another release.
         kernel = (
-            about["kernel"] if any(k.name == about["kernel"] for k in weights._backend.kernels()) else None
+            about["kernel"]
+            if any(k.name == about["kernel"] for k in table_of(weights._backend).kernels())
+            else None
         )
         options = read_options(
             bias,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Spec, dense_strides, host_array
-from ..core.backend import Backend, Purpose, State, Storage, is_host
+from ..core.backend import Backend, Purpose, State, Storage, is_host, table_of
 from ..core.dtypes import as_dtype
 from ..core.problem import check_weights
 from ..core.quantized import Operand, Quantized, Scaling, as_operand
@@ -152,7 +152,7 @@ def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed
 def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | None = None) -> Packed:
     side = Side(b.spec, b.scaling)
     check_weights(side)
-    purpose = Purpose(fast_math, None if kernel is None else find_kernel(backend, kernel))
+    purpose = Purpose(fast_math, None if kernel is None else find_kernel(table_of(backend), kernel))
     return Packed(side, backend.pack(b, purpose), backend, fast_math)
 
 

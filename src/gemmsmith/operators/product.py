@@ -177,7 +177,7 @@ def _prepare(call: Call, backend: Backend) -> _Prepared:
             plan = ExactPlan(
                 backend, problem, None if problem.empty else backend.plan(problem, kernel, threads)
             )
-    return _Prepared(plan, problem.epilogue, problem.layout)
+    return _Prepared(plan, problem.epilogue, problem.variant)
 
 
 def _operands(

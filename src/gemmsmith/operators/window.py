@@ -19,20 +19,29 @@ class Convolution(NamedTuple):
     stride: Pair
     dilation: Pair
     padding: tuple[Pair, Pair] | None  # None stands for "same"
+    groups: int = 1
+    winograd: bool = False
 
     @staticmethod
-    def read(taps: Pair, stride: Any, padding: Any, dilation: Any) -> Convolution:
+    def read(
+        taps: Pair, stride: Any, padding: Any, dilation: Any, groups: Any = 1, winograd: Any = False
+    ) -> Convolution:
         if min(taps) < 1:
             raise ValueError(f"w has {taps[0]}×{taps[1]} taps; a filter needs at least one")
         return Convolution(
-            taps, _read_pair(stride, "stride", 1), _read_pair(dilation, "dilation", 1), _read_padding(padding)
+            taps,
+            _read_pair(stride, "stride", 1),
+            _read_pair(dilation, "dilation", 1),
+            _read_padding(padding),
+            _read_groups(groups),
+            bool(winograd),
         )
 
     def is_pointwise(self, scaling: Scaling | None) -> bool:
         """Whether it is a plain product of the pixels that it visits."""
         unpadded = self.padding in (None, ((0, 0), (0, 0)))
         uniform = scaling is None or scaling.scale.size == scaling.zero_point.size == 1
-        return self.taps == (1, 1) and unpadded and (self.stride == (1, 1) or uniform)
+        return self.taps == (1, 1) and self.groups == 1 and unpadded and (self.stride == (1, 1) or uniform)
 
     def over(self, x: Spec, scaling: Scaling | None) -> tuple[Spec, Window | None]:
         """The input as the product sees it, and the window through which it is read."""
@@ -45,7 +54,9 @@ class Convolution(NamedTuple):
 
     def window(self, size: tuple[int, ...]) -> Window:
         (top, height), (left, width) = (self._along(axis, size[axis]) for axis in (0, 1))
-        return Window(self.taps, self.stride, self.dilation, (top, left), (height, width))
+        return Window(
+            self.taps, self.stride, self.dilation, (top, left), (height, width), self.groups, self.winograd
+        )
 
     def fits(self, size: tuple[int, ...]) -> bool:
         return self.padding is None or all(size[i] + sum(self.padding[i]) >= self._reach(i) for i in (0, 1))
@@ -81,6 +92,16 @@ def _read_pair(value: Any, argument: str, least: int) -> Pair:
     if len(parts) != 2 or min(parts) < least or max(parts) > _LARGEST:
         raise ValueError(f"{argument} is {value!r}; give an integer or a pair, from {least} to {_LARGEST}")
     return parts[0], parts[1]
+
+
+def _read_groups(groups: Any) -> int:
+    try:
+        count = operator.index(groups)
+    except TypeError:
+        raise TypeError(f"groups is {groups!r}; give an integer") from None
+    if count < 1:
+        raise ValueError(f"groups is {count}; give 1 or more")
+    return count
 
 
 def _read_padding(padding: Any) -> tuple[Pair, Pair] | None:

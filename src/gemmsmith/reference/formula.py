@@ -29,8 +29,12 @@ def matmul(
     requantize: Any = None,
     fast_math: bool = False,
     quantize_input: str | None = None,
+    slack: Array | float = 0.0,
 ) -> Expected:
-    """What `gemmsmith.matmul` must return for host arrays. `previous` is `out` before accumulating."""
+    """What `gemmsmith.matmul` must return for host arrays.
+
+    `previous` is `out` before accumulating, and `slack` a further error that the sums are allowed.
+    """
     left, right = Operand.of(a), Operand.of(b)
     natural = result_type(left, right)
     if out_dtype is None and previous is not None:
@@ -55,6 +59,7 @@ def matmul(
     precision = np.finfo(np.float64 if natural == np.float64 else np.float32)
     left, right = _as_used(left, right, fast_math, quantize_input)
     product, size, error = _float_sums(left, right, precision)
+    error = error + slack
     if alpha == 0:
         product = size = error = np.zeros_like(product)
     terms = [] if bias is None else [beta * bias.astype(np.float64)]
@@ -63,7 +68,7 @@ def matmul(
     size = abs(alpha) * size + sum(map(np.abs, terms))
     error = abs(alpha) * error + _EPILOGUE_ROUNDINGS * float(precision.eps) / 2 * size
     # Zero points taken off after summing turn an infinity into NaN.
-    unsure = right.has_levels & np.isinf(product)
+    unsure = (right.has_levels & np.isinf(product)) | np.isinf(slack)
     value, error = activate(
         activation, value, np.where(unsure, np.inf, np.where(np.isfinite(value), error, 0))
     )

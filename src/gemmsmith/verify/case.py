@@ -34,6 +34,10 @@ WINDOWS: dict[str, tuple[tuple[int, int], Any, Any, Any]] = {
     "strided": ((3, 3), 2, 1, 1),
     "strided_same": ((2, 4), (2, 3), "same", 1),
     "dilated": ((3, 2), (1, 2), (2, 1), (2, 3)),
+    "unpadded": ((3, 3), 1, 0, 1),
+    "overpadded": ((3, 3), 1, ((4, 0), (2, 5)), 1),
+    "large": ((7, 5), 1, (3, 2), 1),
+    "line": ((1, 37), (1, 2), (0, 18), 1),
     "lopsided": ((3, 3), (2, 1), ((0, 4), (3, 0)), 1),
 }
 
@@ -78,6 +82,8 @@ class Case:
     batch: str | None = None  # which operands have batch axes, or which is 1-D
     view: str | None = None  # which side has its rows split into planes
     window: str = "same"
+    groups: int = 1  # of a convolution; then `k` counts the channels of one, and `n` the filters of all
+    winograd: bool = False
     a_layout: str = "dense"
     b_layout: str = "dense"
     out_layout: str = "dense"  # "fresh" passes no `out`
@@ -161,10 +167,12 @@ def legal(case: Case) -> Case:
 
 
 def _legal_geometry(case: Case) -> dict[str, Any]:
-    changes: dict[str, Any] = {"window": Case.window}
+    changes: dict[str, Any] = {"window": Case.window, "groups": 1, "winograd": False}
     vector = case.batch in ("vector_a", "vector_b")
     if case.entry == "conv":
         changes = {"batch": None, "view": None, "m": max(case.m, 1), "k": max(case.k, 1), "n": max(case.n, 1)}
+        changes["n"] += -changes["n"] % case.groups
+        changes["winograd"] = case.winograd and case.groups == 1 and "float" in case.a and "float" in case.b
         if case.quantize_input == "block":
             changes["k"] += -changes["k"] % 32  # a block may not straddle two pixels
         changes |= {name: "tensor" for name in ("a_scale", "a_zero") if getattr(case, name)}

@@ -25,7 +25,7 @@ _NIBBLE_RANGES = {"int4": (-8, 7), "uint4": (0, 15)}
 def operand_shapes(case: Case) -> tuple[Shape, Shape]:
     m, n, k = case.m, case.n, case.k
     if case.entry == "conv":
-        return (2, 5, m + 2, k), (*WINDOWS[case.window][0], k, n)
+        return (2, 5, m + 2, case.groups * k), (*WINDOWS[case.window][0], k, n)
     if case.batch == "vector_a":
         return (k,), (k, n)
     if case.batch == "vector_b":
@@ -86,6 +86,8 @@ class Values:
         """A bias, or what `out` holds before accumulating."""
         if dtype.kind not in "iu":
             return self.reals(shape, size).astype(dtype)
+        if self._case.values == "max_max" and self._case.rounding:
+            return np.full(shape, np.iinfo(dtype).max, dtype)  # so that adding the sums would wrap
         reach = 3 if self._case.values == "ties" else 5000
         return np.array(self.random.integers(-reach, reach, shape)).astype(dtype)
 

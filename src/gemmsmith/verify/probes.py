@@ -36,7 +36,8 @@ EXAMPLES: dict[Capability, list[Changes]] = {
             ("both", "padded", "padded"),
         )
     ],
-    Capability.INDIRECT: [
+    Capability.INDIRECT: [{"entry": "conv", "window": "strided", "groups": 3}]
+    + [
         {"entry": "conv", "window": window, "a_layout": layout}
         for layout in ("dense", "padded")
         for window in reversed(CHOICES["window"])

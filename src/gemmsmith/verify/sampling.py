@@ -39,6 +39,9 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     fields |= {name: own.choice((1.0, 1.0, 1.0, 0.0, -0.5, 3.0)) for name in ("alpha", "beta")}
     largest = (8, 70, 70) if fields["entry"] == "conv" else (150, 300, 300)
     fields |= {name: _size(own, size) for name, size in zip("mnk", largest, strict=True)}
+    if fields["entry"] == "conv":
+        fields |= {"groups": own.choice((1, 1, 1, 2, 3, 17)), "winograd": own.random() < 0.5}
+        fields["k"] = own.choice((1, 1, 2, fields["k"])) if fields["groups"] > 1 else fields["k"]
     return legal(Case(device, seed=seed, repeated=own.random() < 0.5, **fields))
 
 

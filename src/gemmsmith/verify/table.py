@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import gemmsmith as gs
+from gemmsmith.core.filters import FilterKernel
 from gemmsmith.core.kernel import Capability, Kernel, needs
-from gemmsmith.verify import probes
+from gemmsmith.verify import convolutions, probes
 from gemmsmith.verify.case import Case
 from gemmsmith.verify.memory import Memory
 from gemmsmith.verify.probes import Changes, Level
@@ -68,7 +69,23 @@ def check_kernel(
 
     `memory` makes the arrays. `announce` hears of each case before it runs, in case it never returns.
     """
+    if isinstance(kernel, FilterKernel):
+        return _check_convolutions(kernel, device, level, memory, announce)
     return _Examination(kernel, device, level, memory, announce).conduct()
+
+
+def _check_convolutions(
+    kernel: Kernel, device: str, level: Level, memory: Memory | None, announce: Callable[[Case], object]
+) -> Report:
+    """No case may be refused, and between them they must ask for all that the kernel declares."""
+    report, unasked = Report(kernel.name), set(kernel.capabilities)
+    for case in convolutions.cases(kernel, device, level):
+        if len(report.failures) < _MOST_FAILURES:
+            announce(case)
+            if trial := report.attempt(case, memory, may_refuse=False):
+                unasked -= set(needs(trial.problem()))
+    report.untested += sorted(capability.value for capability in unasked if not report.failures)
+    return report
 
 
 @dataclass

@@ -42,9 +42,11 @@ class Trial:
             self._geometry = dict(
                 zip(("stride", "padding", "dilation"), WINDOWS[case.window][1:], strict=True)
             )
+        self._shape = self._result_shape(a_shape, b_shape)
+        if case.entry == "conv":
+            self._geometry |= {"groups": case.groups, "winograd": case.winograd}
         formula = reference.conv2d if case.entry == "conv" else reference.matmul
         self._reference = partial(formula, host_a, host_b, **self._geometry)
-        self._shape = self._result_shape(a_shape, b_shape)
         left, right = Operand.of(host_a), Operand.of(host_b)
         self._dtype = dtype_named(case.out) if case.out else result_type(left, right)
 
@@ -77,7 +79,15 @@ class Trial:
             *taps, channels, filters = b.spec.shape
             flat = b.spec._replace(shape=(math.prod(taps) * channels, filters), strides=(0, 0))
             b = b._replace(spec=flat)
-            window = Window(WINDOWS[case.window][0], (1, 1), (1, 1), (0, 0), (self._shape[1], self._shape[2]))
+            window = Window(
+                WINDOWS[case.window][0],
+                (1, 1),
+                (1, 1),
+                (0, 0),
+                (self._shape[1], self._shape[2]),
+                case.groups,
+                case.winograd,
+            )
         options = read_options(bias=self._bias and self._bias.array, kernel=None, **self.options)
         out = as_array(self._out.array, "out").spec if self._out else None
         return describe(

@@ -5,8 +5,10 @@ Sizes count elements. Strides, and places in scratch, count bytes.
 
 from __future__ import annotations
 
+from ...core import geometry
+from ...core.arrays import Spec
 from ...core.terms import TERM_NAMES
-from ..compiler.ir import F64, PTR, Field, Nested, Record, Value
+from ..compiler.ir import F64, PTR, Contents, Field, Nested, Record, Value
 from ..runtime.walks import Access
 
 
@@ -121,6 +123,18 @@ class Extent(Record):
     dilation = Field()
     before = Field()
     step = Field()  # bytes between pixels
+
+    @staticmethod
+    def encode(image: Spec, window: geometry.Window, axis: int) -> Contents:
+        return Extent.of(
+            inputs=image.shape[1 + axis],
+            outputs=window.output[axis],
+            taps=window.taps[axis],
+            stride=window.stride[axis],
+            dilation=window.dilation[axis],
+            before=window.before[axis],
+            step=image.strides[1 + axis],
+        )
 
 
 class Window(Record):

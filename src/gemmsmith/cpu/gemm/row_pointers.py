@@ -45,10 +45,11 @@ def fill_window(work: Work, table: Value, first: Value, count: Value) -> None:
     job = work.job
     down, across = job.window.vertical, job.window.horizontal
     patch = Variable(work.address + job.scratch.patches_at)
+    group = job.a.start + work.batch * job.a.batch.stride
     with loop(first // across.outputs, (first + count - 1) // across.outputs + 1) as line:
         line_start = line * across.outputs
         start, stop = maximum(first - line_start, 0), minimum(first + count - line_start, across.outputs)
-        image = job.a.start + line // down.outputs * job.window.image_stride
+        image = group + line // down.outputs * job.window.image_stride
         entries, y = Variable(table + (line_start - first) * 8), line % down.outputs
         with loop(0, down.taps) as tap_y, loop(0, across.taps, job.window.merged_taps) as tap_x:
             source = _input_at(down, y, tap_y)

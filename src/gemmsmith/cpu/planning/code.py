@@ -42,8 +42,8 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         )
         multiply = Strip(multiplier, kernel.rows, kernel.vectors, reading)
     ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")
-    terms = tuple((name, _source(term)) for name, term in problem.terms.items() if name not in ignored)
-    out = _source(problem.out)._replace(
+    terms = tuple((name, source_of(term)) for name, term in problem.terms.items() if name not in ignored)
+    out = source_of(problem.out)._replace(
         by_batch=True, by_row=True, columns="contiguous" if problem.out.contiguous else "strided"
     )
     stage_a = StageA(
@@ -73,7 +73,7 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
     )
 
 
-def _source(term: Placed) -> Source:
+def source_of(term: Placed) -> Source:
     step = term.access.step
     return Source(
         term.dtype,

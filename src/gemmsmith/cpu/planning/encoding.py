@@ -190,22 +190,10 @@ def _window(problem: Problem, merged_taps: int, places: Places) -> Contents | No
     window, image = problem.window, problem.image
     if window is None or image is None:
         return None
-
-    def extent(axis: int) -> Contents:
-        return Extent.of(
-            inputs=image.shape[1 + axis],
-            outputs=window.output[axis],
-            taps=window.taps[axis],
-            stride=window.stride[axis],
-            dilation=window.dilation[axis],
-            before=window.before[axis],
-            step=image.strides[1 + axis],
-        )
-
     return Window.of(
         merged_taps=merged_taps,
         image_stride=image.strides[0],
-        vertical=extent(0),
-        horizontal=extent(1),
+        vertical=Extent.encode(image, window, 0),
+        horizontal=Extent.encode(image, window, 1),
         padding=places["padding"],
     )

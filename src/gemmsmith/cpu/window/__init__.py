@@ -1,0 +1,1 @@
+"""Steps that slide a window over channels-last images: special convolutions, pooling and resizing."""

@@ -1,0 +1,50 @@
+"""The CPU's whole kernel table: the products, and the rows that serve convolutions only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...core.kernel import Kernel
+from ...core.problem import Problem
+from ..planning.table import CpuTable
+from .depthwise import Depthwise, depthwise_kernels
+from .pixels import vector_kernel
+from .rows import WindowKernel
+from .winograd import Winograd, winograd_kernels
+
+_WORTH_TRANSFORMING = 1.15  # the speed-up that repays the memory which transformed filters take
+
+
+class WholeTable:
+    device = "cpu"
+
+    def __init__(self, products: CpuTable) -> None:
+        self._products = products
+        cpu, like = products.cpu, vector_kernel(products)
+        self._kernels = (*products.kernels(), *depthwise_kernels(cpu, like), *winograd_kernels(cpu, like))
+
+    def kernels(self) -> Sequence[Kernel]:
+        return self._kernels
+
+    def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
+        if isinstance(kernel, WindowKernel):
+            return 0.0 if problem.empty else kernel.estimate(problem, threads)
+        return self._products.estimate(problem, kernel, threads)
+
+    def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> str:
+        for kernel in able:
+            if isinstance(kernel, Depthwise):
+                return kernel.arithmetic
+        direct = self._products.arithmetic(problem, [k for k in able if not isinstance(k, Winograd)])
+        if not any(isinstance(kernel, Winograd) for kernel in able):
+            return direct
+
+        def cost(kernel: Kernel) -> float:
+            """The choice may not vary with the threads, so it has to suit all the cores as well as one."""
+            times = (self.estimate(problem, kernel, count) for count in (1, self._products.cpu.cores))
+            return math.sqrt(math.prod(times)) * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)
+
+        return min(
+            (k for k in able if isinstance(k, Winograd) or k.arithmetic == direct), key=cost
+        ).arithmetic
