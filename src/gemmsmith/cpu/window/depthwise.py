@@ -301,7 +301,7 @@ def depthwise_kernels(cpu: Cpu, like: CpuKernel) -> Iterator[Depthwise]:
         lanes = isa.lanes(sums)
         extra = {FLOAT32: {Capability.ZERO_POINTS}, INT32: {Capability.ZERO_POINTS, Capability.WIDE_SUMS}}
         yield Depthwise(
-            name=f"{isa.name}_depthwise_{tag}",
+            name=f"{isa.name}_depthwise_{tag}_8x{lanes}",
             types=types,
             capabilities=CAPABILITIES | extra.get(sums, set()),
             requirements=(_narrow_groups(lanes), _FITS_SCRATCH, EVEN_LINES),

@@ -330,9 +330,9 @@ _BYTES_PER_CYCLE = 8
 def winograd_kernels(cpu: Cpu, like: CpuKernel) -> Iterator[Winograd]:
     isa = like.multiplier.isa
     for transform in (F4, F2):
-        name = f"winograd{transform.outputs}x{transform.outputs}"
+        name = f"{isa.name}_winograd_f32_{transform.outputs}x{transform.outputs}"
         yield Winograd(
-            name=f"{isa.name}_{name}_f32",
+            name=name,
             types=(Types(Mode.FLOAT, FLOATS, FLOATS, frozenset({FLOAT32})),),
             capabilities=CAPABILITIES - {Capability.BATCHES},
             requirements=(_ALLOWED, _PLAIN_3X3, EVEN_LINES),
