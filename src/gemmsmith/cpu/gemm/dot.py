@@ -63,13 +63,15 @@ class Dots:
 
     def _define(self, module: Module, height: int) -> Function:
         with module.function(f"dots_{height}", PTR, attributes="noinline") as function:
-            work = Work(function.arguments[0])
+            work = Work(function.arguments[0], hoisted=True)
             rows = [entry_of(work.a_rows, row) + work.a_offset for row in range(height)]
+            offsets = [Variable(work.b_stride * i) for i in range(self.columns)]
             with loop(0, work.columns, self.columns) as first:
                 # Columns past the edge repeat the last, and their sums are never read.
-                columns = [
-                    work.b + minimum(first + i, work.columns - 1) * work.b_stride for i in range(self.columns)
-                ]
+                with when(first + self.columns > work.columns):
+                    for i, offset in enumerate(offsets):
+                        offset.set(minimum(i, work.columns - 1 - first) * work.b_stride)
+                columns = [work.b + first * work.b_stride + offset.value for offset in offsets]
                 totals = add_lanes(self._sum_along_k(work, rows, columns))
                 size, lanes = self.multiplier.sums.itemsize, self.multiplier.lanes
                 for row in range(height):
