@@ -20,7 +20,8 @@ MAY_IMPORT = {
     # A tuner checks each candidate's answer.
     "opencl": {"core", "reference"},
     "cuda": {"core", "reference"},
-    "operators": {"core", *BACK_ENDS},
+    # It loads a back end by name, and then knows it only by `core.backend`.
+    "operators": {"core"},
     "": LIBRARY,
     "torch": LIBRARY,
     "verify": LIBRARY | {"reference"},
@@ -30,8 +31,24 @@ MAY_IMPORT = {
 }
 
 
-def imported_parts(path):
-    """The parts of the package that a file imports, at its top or inside functions."""
+# Inside `cpu/`, each may import only those on the lines before it.
+CPU_LAYERS = [
+    {"compiler"},
+    {"host"},
+    {"runtime"},
+    {"gemm"},
+    {"isa"},
+    {"planning"},
+    {"weights"},
+    {"rows"},
+    {"attention", "window", "experts"},
+    {"plan"},
+    {"device"},
+]
+
+
+def imported_names(path):
+    """The full names that a file imports from the package, at its top or inside functions."""
     package = ".".join(path.relative_to(ROOT.parent).parent.parts)
     for node in ast.walk(ast.parse(path.read_text())):
         names = []
@@ -40,10 +57,40 @@ def imported_parts(path):
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
-        for name in names:
-            top, part, *_ = *name.split("."), ""
-            if top == "gemmsmith":
-                yield part if part in MAY_IMPORT else ""
+        yield from ([*name.split(".")[1:], ""] for name in names if name.partition(".")[0] == "gemmsmith")
+
+
+def imported_parts(path):
+    return (part if part in MAY_IMPORT else "" for part, *_ in imported_names(path))
+
+
+def test_the_cpu_back_end_has_no_circle():
+    level = {name: index for index, names in enumerate(CPU_LAYERS) for name in names}
+    wrong = []
+    for path in (ROOT / "cpu").rglob("*.py"):
+        own = path.relative_to(ROOT / "cpu").parts[0].removesuffix(".py")
+        wrong += [
+            f"{path.relative_to(ROOT)} imports cpu.{other}"
+            for part, other, *_ in imported_names(path)
+            if part == "cpu" and other != own and level.get(other, len(level)) >= level.get(own, len(level))
+        ]
+    assert not wrong
+
+
+def test_frameworks_use_only_the_interface_that_is_meant_for_them():
+    private = {
+        name for held in (gs.Gemm([[1.0]]), gs.pack([[1.0]]), gs.quantize([1.0])) for name in dir(held)
+    }
+    private = {name for name in private if name.startswith("_") and not name.endswith("__")}
+    wrong = []
+    for path in (ROOT / "torch").rglob("*.py"):
+        for part, module, *_ in imported_names(path):
+            if part in ("operators", *BACK_ENDS) and (part, module) != ("operators", "embedding"):
+                wrong.append(f"{path.name} imports {part}.{module}")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self":
+                wrong.append(f"{path.name} reads {ast.unparse(node)}")
+    assert not wrong
 
 
 def test_imports_point_one_way():
