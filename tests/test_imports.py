@@ -57,7 +57,7 @@ def imported_names(path):
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
-        yield from ([*name.split(".")[1:], ""] for name in names if name.partition(".")[0] == "gemmsmith")
+        yield from ([*name.split(".")[1:], "", ""] for name in names if name.partition(".")[0] == "gemmsmith")
 
 
 def imported_parts(path):
