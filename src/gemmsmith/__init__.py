@@ -9,6 +9,7 @@ from .core.quantized import Quantized
 from .core.requantize import Requantize
 from .cpu.host import threadpoolctl_plugin as _threadpoolctl_plugin
 from .cpu.host.threads import get_num_threads, num_threads, set_num_threads
+from .operators import output_stage as _output_stage  # noqa: F401 (it supplies `Requantize.apply`)
 from .operators.attention import attention
 from .operators.convolution import Conv2d
 from .operators.devices import devices, kernels

@@ -103,6 +103,13 @@ def test_a_result_feeds_the_next_product(rng):
         (lambda: gs.Requantize(1, bounds=(5, 4)), ValueError, "bounds"),
         (lambda: gs.Requantize.fixed_point(2**31, 0), ValueError, "multiplier holds 2147483648"),
         (lambda: gs.Requantize.fixed_point(2**30, 0.5), ValueError, "shift holds 0.5"),
+        (lambda: gs.Requantize.integer_scale(3, -1), ValueError, "shift holds -1"),
+        (lambda: gs.Requantize.integer_scale([3, 4], [1, 2, 3]), ValueError, "but shift has shape"),
+        (lambda: gs.Requantize.float_scale(1, np.nan), ValueError, "offset holds nan"),
+        (lambda: gs.Requantize(1).apply([1]), ValueError, "apply needs"),
+        (lambda: gs.Requantize.float_scale(1).apply(np.ones(2)), TypeError, "sums has type float64"),
+        (lambda: gs.Requantize.float_scale(1).apply([1], bias=0.5), TypeError, "bias is float64"),
+        (lambda: gs.Requantize.float_scale([1, 2]).apply([1, 2, 3]), ValueError, "multiplier has shape"),
     ],
 )
 def test_bad_input(make, error, message):

@@ -92,6 +92,16 @@ def test_activations_over_their_range(name, place):
     assert_right(result, reference.matmul(one, x, activation=activation))
 
 
+@pytest.mark.parametrize(
+    "stage", [gs.Requantize.integer_scale(77, 9, -5), gs.Requantize.float_scale(0.25, 3)]
+)
+def test_stages_with_an_offset(stage, place, rng):
+    a, b = (rng.integers(-9, 9, shape, np.int8) for shape in ((9, 7), (7, 20)))
+    expected = reference.matmul(a, b, requantize=stage)
+    assert_right(gs.matmul(a, b, requantize=stage, device=place.device), expected)
+    assert_right(as_array(stage.apply(place.array(a.astype(np.int32) @ b)), "out").numpy(), expected)
+
+
 @pytest.mark.parametrize("activation", [gs.Activation("silu", -2), gs.Activation("tanh", 2, 0.5)], ids=repr)
 def test_out_as_its_own_residual_and_a_gate(activation, place, rng):
     a, b, start, gate = (rng.normal(size=s).astype(np.float32) for s in ((9, 7), (7, 20), (9, 20), (9, 1)))

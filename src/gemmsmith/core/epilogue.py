@@ -85,6 +85,7 @@ class Epilogue(NamedTuple):
     extreme: bool = False  # b's scale or alpha is so far from 1 that a partial product could leave the range
     residual: bool = False  # added before the activation
     gate: bool = False  # multiplies after it
+    given_sums: bool = False  # the caller's own sums join the product's
 
 
 def sign_shift(actual: DType, wanted: DType) -> int:
@@ -115,6 +116,8 @@ def row_offset(depth: Value, row_sum: Value, a_zero: Value, b_zero: Value) -> Va
 
 def finish(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -> Value:
     """The value to store, from the sums `x`, whose zero points are already subtracted."""
+    if epilogue.given_sums:
+        x = x + math.cast(inputs.term("sums"), epilogue.total)
     if epilogue.bias == "sum":
         x = x + math.cast(inputs.term("bias"), epilogue.total)
     if epilogue.exact:
@@ -196,15 +199,31 @@ def _round_to_grid(math: Math, epilogue: Epilogue, y: Value, inputs: Inputs) -> 
     return math.cast(steps + inputs.scalar("out_zero", INT32), epilogue.result)
 
 
+def _round_away(math: Math, y: Value) -> Value:
+    """The nearest int32, with ties away from zero."""
+    size = math.abs(y)
+    even = math.round(size)
+    steps = math.select(size - math.cast(even, FLOAT32) == 0.5, even + 1, even)
+    return math.select(y < 0.0, 0 - steps, steps)
+
+
 def _requantize_sums(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -> Value:
     if epilogue.rounding == "nearest_even":
         return _round_to_grid(math, epilogue, math.cast(x, FLOAT32) * inputs.term("multiplier"), inputs)
+    if epilogue.rounding == "nearest_away":
+        y = math.cast(x, FLOAT32) * inputs.term("multiplier") + inputs.term("offset")
+        return math.cast(
+            _round_away(math, math.clamp(y, inputs.term("low"), inputs.term("high"))), epilogue.result
+        )
     x, multiplier, shift, low, high = (
         math.cast(value, INT64) for value in (x, *map(inputs.term, ("multiplier", "shift", "low", "high")))
     )
+    scale_down = _scale_down_int64 if epilogue.total is INT64 else _scale_down_int32
+    if epilogue.rounding == "floor":
+        steps = scale_down(math, x + math.cast(inputs.term("offset"), INT64), multiplier, shift)
+        return math.cast(math.clamp(steps, low, high), epilogue.result)
     # A left shift before the multiplication equals a shorter right shift after it.
     first = shift if epilogue.rounding == "ruy" else math.clamp(shift, -64, 0)
-    scale_down = _scale_down_int64 if epilogue.total is INT64 else _scale_down_int32
     steps = (scale_down(math, x, multiplier, first + 30) + 1) >> 1
     if epilogue.rounding != "ruy":
         second = math.clamp(shift, 0, 62)
@@ -216,7 +235,7 @@ def _requantize_sums(math: Math, epilogue: Epilogue, x: Value, inputs: Inputs) -
 
 
 def _scale_down_int32(math: Math, x: Value, multiplier: Value, shift: Value) -> Value:
-    """⌊x · multiplier / 2^shift⌋."""
+    """⌊x · multiplier / 2^shift⌋, for |x| ≤ 2³²."""
     return (x * multiplier) >> math.clamp(shift, 0, 63)
 
 

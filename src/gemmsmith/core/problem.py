@@ -100,7 +100,7 @@ def describe(
     """Check a call's shapes, types and options, and reduce them to a `Problem`.
 
     `spec_of` describes each term, for a caller whose sizes are variables. `extras` are the call's further
-    operands by name: "residual" and "gate".
+    operands by name, such as those of `ELEMENTWISE`.
     """
     image = a.spec if window else None
     if window:
@@ -282,7 +282,7 @@ def _check_side_shapes(frame: Frame, options: Options) -> None:
 
 
 def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None) -> Access:
-    if not spec.dtype.is_float:
+    if not spec.dtype.is_float and name != "sums":
         raise TypeError(f"{name} has type {spec.dtype}; give a float array")
     if broadcasts_to(spec.shape, frame.result_shape):
         return frame.of_result(spec)
@@ -294,9 +294,8 @@ def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None) -
 
 
 def check_requantize(stage: Requantize, columns: int) -> None:
-    for name in ("scale", "multiplier", "shift"):
-        values = getattr(stage, name)
-        if values is not None and values.shape not in ((), (columns,)):
+    for name, values in stage._factors.items():
+        if values.shape not in ((), (columns,)):
             raise ValueError(
                 f"requantize's {name} has shape {values.shape}; give one value, or N = {columns}"
             )

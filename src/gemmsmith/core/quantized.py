@@ -248,7 +248,7 @@ def read_scale(scale: Any, argument: str) -> NDArray[np.float32]:
         values = as_array(scale, argument).numpy().astype(np.float32, order="C")
     finite = np.isfinite(values)
     if np.count_nonzero(finite) != values.size:
-        raise ValueError(f"{argument} holds {values[~finite][0]}; every scale must be a finite float32")
+        raise ValueError(f"{argument} holds {values[~finite][0]}; it must be a finite float32")
     return values
 
 

@@ -124,6 +124,7 @@ def resolve_types(
     total = sums
     if mode is Mode.EXACT:
         bound = depth * a.span * b.span + (1 << options.bias.bits if options.bias and bias == "sum" else 0)
+        bound += INT32.highest if "sums" in elementwise else 0
         may_overflow = bound > INT32.highest or (accumulate and plain_integer and activation is not None)
         wraps_anyway = result is INT32 and not activation
         total = INT64 if may_overflow and not wraps_anyway else INT32
@@ -145,6 +146,7 @@ def resolve_types(
         extreme=extreme and (a_scale or b_scale),
         residual="residual" in elementwise,
         gate="gate" in elementwise,
+        given_sums="sums" in elementwise,
     )
     return mode, sums, epilogue
 
@@ -200,7 +202,7 @@ def _takes_exact_path(
         "more than one scale for a": a.scaling is not None and a.scaling.scale.size != 1,
         "a float bias": bias == "real",
         f"the activation {activation!r}": formula_of(options.activation)[0] not in (None, "clamp"),
-        **{f"a {name}": True for name in elementwise},
+        **{f"a {name}": name != "sums" for name in elementwise},
     }
     found = [name for name, present in obstacles.items() if present]
     if found and options.requantize and options.requantize.rounding != "nearest_even":

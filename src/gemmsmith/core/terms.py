@@ -15,10 +15,10 @@ from .options import Bias, Options
 from .quantized import Scaling
 from .requantize import Requantize, fixed_point_of, within_shift_range
 
-# The caller's own float arrays, which broadcast to the result and are read as they lie at each call.
-# Either may be `out` itself, since each element is read before its place is written.
-ELEMENTWISE = ("residual", "gate")
-_MADE = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "low", "high")
+# The caller's own arrays, which broadcast to the result and are read as they lie at each call. Each may be
+# `out` itself, since an element is read before its place is written. "sums" are those of `Requantize.apply`.
+ELEMENTWISE = ("residual", "gate", "sums")
+_MADE = ("bias", "a_scale", "a_zero", "b_scale", "b_zero", "multiplier", "shift", "offset", "low", "high")
 TERM_NAMES = (*_MADE, *ELEMENTWISE)
 _SMALL_BIAS = 1 << 16  # elements; a larger bias is read as it is, to keep scratch bounded
 _ONE = np.ones((), np.float32)
@@ -32,7 +32,8 @@ class Terms(NamedTuple):
     a_scale, b_scale  float32. Under `quantize_input="row"` the back end makes a_scale itself.
     a_zero, b_zero    int32; absent if all zero. Block parameters are not terms: they travel with `b`.
     multiplier        float32 μ, or int32 Q beside `shift`; off the exact path, the scale to divide by
-    low, high         the result's bounds less its zero point; float32 under `nearest_even`
+    offset            of a stage that has one, in the multiplier's type
+    low, high         the result's bounds less the stage's zero point; float32 if the multiplier is
     """
 
     arrays: dict[str, Array]
@@ -97,11 +98,9 @@ def _add_requantisation(
     b_scale: NDArray[np.float32],
     activation: tuple[float, ...] | None,
 ) -> Scaling:
-    scale = stage.scale
+    scale, zero = stage.scale, np.array(stage.zero_point, np.float64)
     if scale is None:
-        assert stage.multiplier is not None and stage.shift is not None
-        values["multiplier"], values["shift"] = within_shift_range(stage.multiplier, stage.shift)
-        real = np.ldexp(stage.multiplier.astype(np.float64), -31 - stage.shift)
+        real, zero = _add_factors(values, stage)
         quotient = np.where(real == 0, 1.0, a_scale.reshape(()) * b_scale.astype(np.float64) / real)
         scale = np.array(np.clip(quotient, -_LARGEST, _LARGEST), np.float32)
     elif not exact:
@@ -120,11 +119,27 @@ def _add_requantisation(
 
     low, high = (np.array(bound - stage.zero_point, np.float32) for bound in stage.bounds)
     if exact and activation:
-        ends = [np.nan_to_num(np.rint(np.float32(bound) / scale)) for bound in activation]
+        origin = zero - stage.zero_point
+        ends = [np.nan_to_num(np.rint(np.float32(bound) / scale)) + origin for bound in activation]
         low, high = np.clip(np.minimum(*ends), low, high), np.clip(np.maximum(*ends), low, high)
-    dtype = np.float32 if stage.rounding == "nearest_even" else np.int32
+    dtype = values["multiplier"].dtype
     values["low"], values["high"] = np.asarray(low, dtype), np.asarray(high, dtype)
     # b's scale may have leading axes of size one, which the result of a vector lacks.
     while scale.ndim and scale.shape[0] == 1:
         scale = scale.reshape(scale.shape[1:])
-    return Scaling.of(scale, np.array(stage.zero_point, np.int32))
+    return Scaling.of(scale, np.array(np.clip(zero, stage._dtype.lowest, stage._dtype.highest), np.int32))
+
+
+def _add_factors(values: dict[str, NDArray[Any]], stage: Requantize) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For a stage without a scale. Gives the real multiplier, and the level nearest to a sum of zero."""
+    multiplier, shift, offset = stage._factors["multiplier"], stage.shift, stage.offset
+    real = multiplier.astype(np.float64)
+    if offset is None:
+        assert shift is not None
+        values["multiplier"], values["shift"] = within_shift_range(multiplier, shift)
+        return np.ldexp(real, -31 - shift), np.array(stage.zero_point)
+    values |= stage._factors
+    if shift is None:
+        return real, np.rint(offset)
+    real = np.ldexp(real, -shift)
+    return real, np.rint(offset * real)

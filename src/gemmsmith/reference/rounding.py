@@ -32,8 +32,17 @@ def scale_and_round(rounding: str, x: int, q: int, s: int) -> int:
 
 def requantize_sums(sums: Array, product_scale: Array, stage: Any, activation: Any) -> Expected:
     """The exact path, from integer sums whose unit is `product_scale`."""
-    scale = _result_scale(product_scale, stage)
-    if stage.rounding == "nearest_even":
+    scale, origin = _result_scale(product_scale, stage), 0
+    if stage.rounding == "floor":
+        x, offset, q, s = (
+            np.asarray(v).astype(object) for v in (sums, stage.offset, stage.multiplier, stage.shift)
+        )
+        steps = np.asarray(np.clip(np.asarray((x + offset) * q // 2**s, object), -(2**31), 2**31), np.float64)
+        origin = np.rint(stage.offset * _given_multiplier(stage))
+    elif stage.rounding == "nearest_away":
+        real = (sums.astype(np.float32) * stage.multiplier + stage.offset).astype(np.float64)
+        steps, origin = np.trunc(real + np.copysign(0.5, real)), np.rint(stage.offset)
+    elif stage.rounding == "nearest_even":
         rounded = product_scale.astype(np.float32)
         normal = np.isfinite(rounded) & (np.abs(rounded) >= np.finfo(np.float32).smallest_normal)
         multiplier = np.where(normal, rounded / scale, (product_scale / scale).astype(np.float32))
@@ -46,8 +55,8 @@ def requantize_sums(sums: Array, product_scale: Array, stage: Any, activation: A
             q, s = np.vectorize(fixed_point, otypes=[np.int64] * 2)(product_scale / scale)
         rule = np.vectorize(lambda *row: scale_and_round(stage.rounding, *map(int, row)), otypes=[object])
         steps = np.asarray(np.clip(rule(sums, q, s), -(2**31), 2**31), np.float64)
-    low, high = (np.rint(np.float32(limit) / scale) for limit in limits(activation) or ())
-    return Expected.exactly(_stored(np.clip(steps, low, high), stage))
+    ends = [np.rint(np.float32(limit) / scale) + origin for limit in limits(activation) or ()]
+    return Expected.exactly(_stored(np.clip(steps, np.minimum(*ends), np.maximum(*ends)), stage))
 
 
 def requantize_reals(value: Array, error: Array, product_scale: Array, stage: Any) -> Expected:
@@ -62,12 +71,17 @@ def requantize_reals(value: Array, error: Array, product_scale: Array, stage: An
 
 
 def _given_multiplier(stage: Any) -> Array:
-    return np.asarray(np.ldexp(np.asarray(stage.multiplier, np.float64), -31 - np.asarray(stage.shift)))
+    shift = 0 if stage.shift is None else stage.shift + (0 if stage.rounding == "floor" else 31)
+    return np.asarray(np.ldexp(np.asarray(stage.multiplier, np.float64), -shift))
 
 
 def _result_scale(product_scale: Array, stage: Any) -> Array:
-    scale = stage.scale if stage.multiplier is None else product_scale / _given_multiplier(stage)
-    return np.asarray(scale, np.float32)
+    if stage.multiplier is None:
+        return np.asarray(stage.scale, np.float32)
+    multiplier, largest = _given_multiplier(stage), np.finfo(np.float32).max
+    return np.asarray(
+        np.clip(np.where(multiplier, product_scale / multiplier, 1), -largest, largest), np.float32
+    )
 
 
 def _stored(steps: Array, stage: Any) -> Array:
