@@ -91,9 +91,9 @@ class Weights:
 
     @property
     def filters(self) -> Array:
-        """The weights of a convolution, as (KH, KW, C, N)."""
+        """The weights of a convolution, as (KH, KW, C / groups, N)."""
         assert self.window
-        return self.data.reshape(self.window.taps, self.window.taps, self.window.channels, self.n)
+        return self.data.reshape(self.window.taps, self.window.taps, -1, self.n)
 
     def real_columns(self, batch: int, columns: Array) -> Array:
         if self.recipe.b == "int4":
@@ -126,6 +126,10 @@ def find_error(result: Array, a: Array, weights: Weights, shape: Shape) -> str |
     actual = np.stack([planes[batch][np.ix_(rows, columns)].astype(np.float64) for batch in batches])
     left = np.stack([_real_rows(a, recipe, shape, batch, rows) for batch in batches])
     right = np.stack([weights.real_columns(batch, columns) for batch in batches])
+    if shape.window and shape.window.groups > 1:
+        # A depthwise filter is zero on every channel but its own.
+        own = np.arange(shape.n)[:, None] == columns
+        right = (right[:, :, None] * own).reshape(len(batches), -1, len(columns))
     expected = left @ right
     if weights.bias is not None:
         expected += weights.bias[columns]

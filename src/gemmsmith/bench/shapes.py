@@ -1,7 +1,7 @@
 """The shapes that are measured: named suites, shapes as users type them, and a model's own matrices."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ class Window:
     channels: int
     taps: int
     stride: int
+    groups: int = field(default=1, kw_only=True)
 
     @property
     def padding(self) -> int:
@@ -81,6 +82,11 @@ def convolution(image: int, channels: int, filters: int, taps: int, stride: int)
     return Shape(window.outputs**2, filters, taps * taps * channels, window=window)
 
 
+def _depthwise(image: int, channels: int, stride: int) -> Shape:
+    window = Window(image, channels, 3, stride, groups=channels)
+    return Shape(window.outputs**2, channels, 9, window=window)
+
+
 def _parse_all(text: str) -> tuple[Shape, ...]:
     return tuple(parse_shape(shape) for shape in text.split(","))
 
@@ -113,6 +119,20 @@ SUITES: dict[str, tuple[Shape, ...]] = {
         convolution(14, 256, 512, taps=3, stride=2),
         convolution(14, 256, 512, taps=1, stride=2),
         convolution(7, 512, 512, taps=3, stride=1),
+    ),
+    "resnet-3x3": tuple(convolution(size, c, c, 3, 1) for size, c in ((56, 64), (28, 128), (14, 256))),
+    # Every distinct depthwise layer of MobileNetV2 on one 224×224 image.
+    "mobilenet": (
+        _depthwise(112, 32, stride=1),
+        _depthwise(112, 96, stride=2),
+        _depthwise(56, 144, stride=1),
+        _depthwise(56, 144, stride=2),
+        _depthwise(28, 192, stride=1),
+        _depthwise(28, 192, stride=2),
+        _depthwise(14, 384, stride=1),
+        _depthwise(14, 576, stride=1),
+        _depthwise(14, 576, stride=2),
+        _depthwise(7, 960, stride=1),
     ),
     "gpu": _parse_all(
         "4096x4096x4096, 8192x8192x8192, 8192x3072x768, 2048x11008x4096, 512x4096x4096, 32x4096x4096,"

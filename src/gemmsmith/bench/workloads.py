@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from gemmsmith.bench.results import Target
+from gemmsmith.bench.shapes import SUITES
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Recipe:
     gelu: bool = False
     requantize: bool = False
     quantize_input: str | None = None
+    winograd: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Workload:
 
     @property
     def is_convolution(self) -> bool:
-        return self.suites == ("resnet18",)
+        return SUITES[self.suites[0]][0].window is not None
 
 
 def _numpy(recipe: Recipe) -> Contender:
@@ -155,6 +157,28 @@ WORKLOADS: dict[str, Workload] = {
         (*_onnxruntime_8_bit(_REQUANTIZED), _torch(_REQUANTIZED, "torch u8×s8")),
         ("resnet18",),
         (Target(1.1),),
+        "int8",
+    ),
+    "conv-winograd": Workload(
+        "3×3 convolution in float32 with winograd=True",
+        replace(_BIASED, winograd=True),
+        (_torch(_BIASED), _onnxruntime(_BIASED)),
+        ("resnet-3x3",),
+        (Target(1.7, 1.2),),
+    ),
+    "depthwise": Workload(
+        "Depthwise convolution in float32",
+        _BIASED,
+        (_torch(_BIASED), _onnxruntime(_BIASED)),
+        ("mobilenet",),
+        (Target(1.2, 1.0),),
+    ),
+    "depthwise-int8": Workload(
+        "Depthwise convolution in 8-bit, requantised",
+        _REQUANTIZED,
+        (*_onnxruntime_8_bit(_REQUANTIZED), _torch(_REQUANTIZED, "torch u8×s8")),
+        ("mobilenet",),
+        (Target(1.2, 1.0),),
         "int8",
     ),
     "call": Workload(

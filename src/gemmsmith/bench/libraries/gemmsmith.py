@@ -34,7 +34,8 @@ class LibraryRunner(Runner):
 
     def pack(self) -> Any:
         if window := self.weights.window:
-            return gs.Conv2d(self._b, stride=window.stride, padding=window.padding, **self._options)
+            geometry = {"stride": window.stride, "padding": window.padding, "groups": window.groups}
+            return gs.Conv2d(self._b, winograd=self.recipe.winograd, **geometry | self._options)
         return gs.Gemm(self._b, **self._options) if self.recipe.packed else self._b.copy(order="K")
 
     def bind(self, packed: Any, a: Array) -> Call:

@@ -67,7 +67,7 @@ def _model(weights: Weights) -> bytes:
         }
     )
     if window:
-        geometry = {"strides": [window.stride] * 2, "pads": [window.padding] * 4}
+        geometry = {"strides": [window.stride] * 2, "pads": [window.padding] * 4, "group": window.groups}
         if not recipe.requantize:
             chain.then("Conv", "b", "bias", **geometry)
             return chain.serialize(recipe.a, [1, window.channels, window.image, window.image])

@@ -41,13 +41,14 @@ class LibraryRunner(Runner):
             return filters
         quantized = torch._make_per_tensor_quantized_tensor(filters, 1.0, 0)
         geometry = [window.stride] * 2, [window.padding] * 2, [1, 1]
-        return torch.ops.quantized.conv2d_prepack(quantized, None, *geometry, 1)
+        return torch.ops.quantized.conv2d_prepack(quantized, None, *geometry, window.groups)
 
     def bind(self, packed: Any, a: Array) -> Call:
         if window := self.weights.window:
             image = _channels_last(a, 0, 3, 1, 2)
             if not self.recipe.requantize:
-                return partial(functional.conv2d, image, packed, self._bias, window.stride, window.padding)
+                geometry = window.stride, window.padding, 1, window.groups
+                return partial(functional.conv2d, image, packed, self._bias, *geometry)
             image = torch._make_per_tensor_quantized_tensor(image, 1.0, UINT8_ZERO_POINT)
             scale = self.weights.result_scale
             return partial(torch.ops.quantized.conv2d.new, image, packed, scale, UINT8_ZERO_POINT)
