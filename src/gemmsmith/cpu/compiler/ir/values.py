@@ -209,10 +209,21 @@ def shuffle(first: Value, second: Value | None, lanes: Iterable[int]) -> Value:
 def call(callee: str | Value, result: Type, *arguments: Value) -> Value:
     """Call a function pointer, or a symbol of this module, of the process or of LLVM."""
     if isinstance(callee, str):
+        arguments = _as_llvm_20_takes(callee, arguments)
         parameters = ", ".join(argument.type.text for argument in arguments)
         body().declarations.setdefault(callee, f"declare {result.text} @{callee}({parameters})")
     target = f"@{callee}" if isinstance(callee, str) else callee.name
     return _perform(result, f"call {result.text} {target}({', '.join(map(str, arguments))})")
+
+
+def _as_llvm_20_takes(callee: str, arguments: tuple[Value, ...]) -> tuple[Value, ...]:
+    """LLVM 22 changed these intrinsics, but still reads their older forms."""
+    if callee.startswith(("llvm.masked.load", "llvm.masked.store")):
+        address_at, alignment = int("store" in callee), constant(I32, 1)
+        return (*arguments[: address_at + 1], alignment, *arguments[address_at + 1 :])
+    if ".vpdp" in callee:
+        return tuple(argument.view(I32) for argument in arguments)
+    return arguments
 
 
 def intrinsic(name: str, first: Value, *rest: Operand) -> Value:
