@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Spec
+from .quantized import broadcasts_to
 
 Axis = tuple[int, int]  # size, and stride in bytes
 _OVERLAP_SEARCH_LIMIT = 1 << 24  # elements; past it, an `out` whose axes interleave is refused unexamined
@@ -125,6 +126,15 @@ class Frame:
         axes = _axes(spec)
         column = axes.pop() if axes and not self._b_is_vector else (1, 0)
         return self._access([*axes, (1, 0)] if self._a_is_vector else axes, column)
+
+    def of_bias(self, spec: Spec) -> Access:
+        return self.of_result(spec)
+
+    def check_bias(self, shape: tuple[int, ...]) -> None:
+        if not broadcasts_to(shape, self.result_shape):
+            raise ValueError(
+                f"bias has shape {shape}, which does not broadcast to the result's {self.result_shape}"
+            )
 
     def of_out(self, spec: Spec) -> Access:
         """The access of `out`, which may have the result's rows split or merged."""

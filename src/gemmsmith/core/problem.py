@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from .geometry import Access, Frame, Walk, Window
 from .options import Options
 from .quantized import broadcasts_to
 from .requantize import Requantize
+from .routing import Routing, frame_for
 from .rules import Mode, Side, resolve_types
 from .scope import current_scope, top
 from .terms import ELEMENTWISE, make_terms
@@ -63,6 +65,7 @@ class Problem:
     fast_math: bool = False
     window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
     image: Spec | None = None
+    routing: Routing | None = None
     mirrored: bool = False  # see `mirror`
     arrangement: Hashable = None  # of filters that are not read as one packed matrix; see `filters.arrange`
 
@@ -82,6 +85,8 @@ class Problem:
     def __str__(self) -> str:
         mirrored = ", transposed" if self.mirrored else ""
         batches = f"{self.batches} of " if self.batches != 1 else ""
+        if self.routing and self.routing.experts:
+            batches = f"{self.batches} experts, "
         weights = f"packed {self.b.dtype}" if self.packed else self.b.dtype
         return f"{batches}{self.m}×{self.n}×{self.k}{mirrored}, {self.a.dtype} × {weights} → {self.out.dtype}"
 
@@ -100,14 +105,14 @@ def describe(
     """Check a call's shapes, types and options, and reduce them to a `Problem`.
 
     `spec_of` describes each term, for a caller whose sizes are variables. `extras` are the call's further
-    operands by name, such as those of `ELEMENTWISE`.
+    operands by name, such as those of `ELEMENTWISE` and `routing.INDICES`.
     """
     image = a.spec if window else None
     if window:
         a = a._replace(
             spec=a.spec._replace(shape=_patches_shape(a, window), strides=(0, 0, 0, a.spec.dtype.itemsize))
         )
-    frame = Frame(a.spec.shape, b.spec.shape)
+    frame, routing = frame_for(a.spec.shape, b.spec.shape, extras)
     check_weights(b)
     _check_constant_along_k(a, "a", -1, "a scalar or (…, M, 1)")
     elementwise = {name: extras[name] for name in ELEMENTWISE if name in extras}
@@ -115,6 +120,8 @@ def describe(
         a, b, layout is not None, frame.k, out, accumulate, options, elementwise
     )
     _check_side_shapes(frame, options)
+    if routing and routing.experts:
+        _check_one_result_scale(b, options.requantize)
 
     def place(spec: Spec, access: Access, columns: int = 0) -> Placed:
         return Placed(
@@ -123,7 +130,7 @@ def describe(
 
     terms = {}
     for name, array in make_terms(epilogue, a.scaling, b.scaling, options).arrays.items():
-        locate = frame.of_result if name == "bias" else frame.of_a if name.startswith("a_") else frame.of_b
+        locate = frame.of_bias if name == "bias" else frame.of_a if name.startswith("a_") else frame.of_b
         spec = spec_of(name, array)
         terms[name] = place(spec, locate(spec))
     for name, spec in elementwise.items():
@@ -153,6 +160,7 @@ def describe(
         fast_math=options.fast_math,
         window=window,
         image=image,
+        routing=routing,
     )
     # As in BLAS, a zero factor leaves the operands unread, so that even NaN in them has no effect.
     return replace(problem, k=0, window=None, image=None) if options.alpha == 0 else _by_groups(problem)
@@ -218,7 +226,9 @@ def mirror(problem: Problem) -> Problem:
 
 def largest_problem(problem: Problem) -> Problem:
     """The problem that stands for its class in estimates: the largest sizes, and typical strides."""
-    scope = current_scope()
+    scope, routing = current_scope(), problem.routing
+    if routing and routing.experts:
+        problem = replace(problem, batches=routing.busy_experts, m=routing.expert_rows)
     if not scope.arrays:
         return problem
 
@@ -272,13 +282,18 @@ def _check_constant_along_k(side: Side, name: str, axis: int, allowed: str) -> N
 
 
 def _check_side_shapes(frame: Frame, options: Options) -> None:
-    if options.bias and not broadcasts_to(options.bias.array.spec.shape, frame.result_shape):
-        shape = options.bias.array.spec.shape
-        raise ValueError(
-            f"bias has shape {shape}, which does not broadcast to the result's {frame.result_shape}"
-        )
+    if options.bias:
+        frame.check_bias(options.bias.array.spec.shape)
     if options.requantize:
         check_requantize(options.requantize, frame.n)
+
+
+def _check_one_result_scale(b: Side, stage: Requantize | None) -> None:
+    if stage and stage.scale is None and b.scaling and math.prod(b.scaling.scale.shape[:-1]) > 1:
+        raise ValueError(
+            "requantize has a multiplier, but each expert has its own scale, so the result would have none; "
+            "use gs.Requantize(scale)"
+        )
 
 
 def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None) -> Access:

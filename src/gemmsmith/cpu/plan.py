@@ -13,11 +13,13 @@ from ..core.arrays import Array, Kind, host_array, tensor_of
 from ..core.backend import Value
 from ..core.problem import Problem
 from ..core.quantized import Operand
+from ..core.routing import INDICES
 from ..core.scope import current_scope, top
 from ..core.terms import ELEMENTWISE
 from .gemm.kernel import CpuKernel
 from .host.memory import result_maker
 from .planning.route import route
+from .planning.routed import add_routed_product
 from .planning.steps import add_product
 from .planning.table import CpuTable
 from .runtime.executable import Executable
@@ -36,11 +38,13 @@ class CpuPlan:
         self, table: CpuTable, problem: Problem, kernel: CpuKernel | WindowKernel, threads: Threads
     ) -> None:
         scope, program = current_scope(), Program(threads)
-        places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *problem.terms)}
+        places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *INDICES, *problem.terms)}
         self._allocates = "out" not in scope.arrays
         places["out"] = Address(RESULT if self._allocates else "out")
         chosen = route(problem, kernel) if isinstance(kernel, CpuKernel) else None
-        if not problem.empty and isinstance(kernel, CpuKernel):
+        if problem.routing and isinstance(kernel, CpuKernel):
+            add_routed_product(program, table, problem, places, kernel)
+        elif not problem.empty and isinstance(kernel, CpuKernel):
             add_product(program, table, problem, places, kernel)
         elif not problem.empty and isinstance(kernel, WindowKernel):
             program.add(kernel.step(problem, places, threads.count))

@@ -9,8 +9,10 @@ import numpy as np
 
 from ..core.arrays import Array, as_array, host_array
 from ..core.dtypes import FLOAT64, FLOATS
+from ..core.errors import UnsupportedError
 from ..core.options import Options
 from ..core.quantized import Operand, as_operand
+from ..core.routing import INDICES
 from ..core.rules import Side
 from ..core.terms import ELEMENTWISE
 from .packed import Packed
@@ -64,6 +66,15 @@ def with_extras(call: Call, given: Mapping[str, Any]) -> Call:
             if type(value) in (int, float, list, tuple):  # these have no type of their own
                 types = call.a.spec.dtype, side_of(call.b).spec.dtype, call.options.out_dtype
                 extras[name] = host_array(array.handle.astype("f8" if FLOAT64 in types else "f4"))
+    for name in INDICES:
+        if (value := given.get(name)) is not None:
+            extras[name] = array = as_array(value, name)
+            if isinstance(value, list | tuple | range) and not array.handle.size:
+                extras[name] = host_array(array.handle.astype(np.int64))
+            if isinstance(call.b, Packed) and call.b.device != "cpu":
+                raise UnsupportedError(
+                    f"{name} works on the CPU only, but the weights are on {call.b.device}"
+                )
     return call._replace(extras=extras)
 
 

@@ -79,7 +79,7 @@ class Conv2d(_Layer):
             )
         self._convolution = convolution
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, x: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
     ) -> Any:
         return super().__call__(x, out=out, accumulate=accumulate, residual=residual, gate=gate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Hashable
 from typing import Any
 from weakref import WeakSet
 
@@ -14,6 +15,7 @@ from ..core.backend import is_host
 from ..core.dtypes import as_dtype
 from ..core.plan_cache import PlanCache
 from ..core.quantized import read_block as read_block
+from ..core.terms import ELEMENTWISE
 from .convolution import Conv2d
 from .layers import Gemm
 from .packed import Packed
@@ -45,10 +47,32 @@ class Embedded:
         for function in self._functions.get(key, ()):
             if function(x, out) is not None:
                 return
+        self._plan_and_run(key, x, out, threads, {})
+
+    def run_with(self, x: NDArray[Any], out: NDArray[Any], threads: int, **extras: NDArray[Any]) -> None:
+        """`run` with a layer's `experts`, `rows`, `residual` or `gate`.
+
+        The last two may hold the bits of `result_dtype`, and are either `out` itself or apart from it.
+        """
+        key = self._classify(x, out, *extras.values()), threads, *extras
+        for function in self._functions.get(key, ()):
+            if function(x, out, *extras.values()) is not None:
+                return
+        self._plan_and_run(key, x, out, threads, extras)
+
+    def _plan_and_run(
+        self, key: Hashable, x: NDArray[Any], out: NDArray[Any], threads: int, extras: dict[str, NDArray[Any]]
+    ) -> None:
         a, result = (host_array(*pair) for pair in zip((x, out), self._dtypes, strict=True))
+        described = {
+            name: host_array(
+                values, result.spec.dtype if name in ELEMENTWISE and values.dtype == out.dtype else None
+            )
+            for name, values in extras.items()
+        }
         call = self._layer._read_call(a, result, False, self._backend.on_openmp_threads(threads))
         site = Site(constant=True)  # a new one, so that its only shortcut is this call's
-        site.run(call, out, {"a": x, "out": out}, None)
+        site.run(call._replace(extras=described), out, {"a": x, "out": out, **extras}, None)
         for (shortcut,) in site.shortcuts.values():
             self._functions.add(key, inspect.unwrap(shortcut))
 

@@ -29,7 +29,8 @@ def key_of(operands: Iterable[Any], settings: Hashable, classify: Classifier) ->
     """The key, and the handles of the operands that are not None.
 
     Host arrays count by their class, and device arrays by their exact geometry. A call that has
-    only ndarrays and no settings has the key `(classify(*arrays), this_thread.requested)`.
+    only ndarrays and no settings has the key `(classify(*arrays), this_thread.requested)`. Settings that
+    are a string name such a call's further operands, and follow those two.
     """
     marks: list[Hashable] = []
     handles, on_host = [], []
@@ -44,6 +45,8 @@ def key_of(operands: Iterable[Any], settings: Hashable, classify: Classifier) ->
             on_host.append(handle)
     if settings is None:
         return (classify(*on_host), this_thread.requested), handles
+    if type(settings) is str:
+        return (classify(*on_host), this_thread.requested, settings), handles
     return (classify(*on_host), this_thread.requested, settings, *marks), handles
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -53,19 +53,36 @@ class _Layer:
         raise NotImplementedError
 
     def __call__(
-        self, a: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
+        self,
+        a: Any,
+        *,
+        out: Any = None,
+        accumulate: bool = False,
+        residual: Any = None,
+        gate: Any = None,
+        rows: Any = None,
+        experts: Any = None,
     ) -> Any:
         site = self._site
-        bare = type(a) is ndarray and out is residual is gate is None and accumulate is False
-        if bare:
-            for shortcut in site.shortcuts.get((site.classify(a), this_thread.requested), ()):
-                if (result := shortcut(a)) is not None:
-                    return result
-        given, settings = (
-            {"a": a, "out": out, "residual": residual, "gate": gate},
-            None if bare else (accumulate,),
-        )
-        if not bare and (result := site.repeat(given, settings)) is not None:
+        settings: Hashable = (accumulate,)
+        if type(a) is ndarray and out is rows is experts is None and accumulate is False:
+            # The commonest calls make their own key; see `key_of`.
+            if residual is gate is None:
+                for shortcut in site.shortcuts.get((site.classify(a), this_thread.requested), ()):
+                    if (result := shortcut(a)) is not None:
+                        return result
+                settings = None
+            elif (residual is None or gate is None) and type(
+                other := gate if residual is None else residual
+            ) is ndarray:
+                settings = "gate" if residual is None else "residual"
+                for shortcut in site.shortcuts.get(
+                    (site.classify(a, other), this_thread.requested, settings), ()
+                ):
+                    if (result := shortcut(a, other)) is not None:
+                        return result
+        given = {"a": a, "out": out, "residual": residual, "gate": gate, "rows": rows, "experts": experts}
+        if type(settings) is tuple and (result := site.repeat(given, settings)) is not None:
             return result
         return site.run(self._read_given(given, accumulate), out, given, settings)
 
@@ -83,10 +100,18 @@ class _Layer:
         return True
 
     def explain(
-        self, a: Any, *, out: Any = None, accumulate: bool = False, residual: Any = None, gate: Any = None
+        self,
+        a: Any,
+        *,
+        out: Any = None,
+        accumulate: bool = False,
+        residual: Any = None,
+        gate: Any = None,
+        rows: Any = None,
+        experts: Any = None,
     ) -> Explanation:
         """Which kernel this call would run, and why not the others. It runs nothing."""
-        given = {"a": a, "out": out, "residual": residual, "gate": gate}
+        given = {"a": a, "out": out, "residual": residual, "gate": gate, "rows": rows, "experts": experts}
         return explanation_of(self._read_given(given, accumulate))
 
     def _state(self) -> State:

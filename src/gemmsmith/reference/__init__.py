@@ -12,5 +12,6 @@ from gemmsmith.reference.convolution import conv2d
 from gemmsmith.reference.expected import Expected
 from gemmsmith.reference.formula import matmul
 from gemmsmith.reference.operand import Parts
+from gemmsmith.reference.routing import experts
 
-__all__ = ["Expected", "Parts", "attention", "conv2d", "matmul"]
+__all__ = ["Expected", "Parts", "attention", "conv2d", "experts", "matmul"]

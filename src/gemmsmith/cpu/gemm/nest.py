@@ -33,7 +33,7 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from .prefetcher import Prefetcher
-from .records import Work, entry_of
+from .records import Region, Work, entry_of
 from .row_pointers import fill_evenly, fill_rows, fill_window
 
 
@@ -54,7 +54,12 @@ class Nest:
             work.job_address, work.tabled, work.staged_b = function.arguments[0], -1, -1
             _call_if_set(work.job.code.enter, work)
         with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
-            _multiply_task(region, Work(function.arguments[1]), *function.arguments[2:])
+            work = Work(function.arguments[1])
+            with branch(work.job.regions != 0) as (listed, regular):
+                with listed:
+                    _multiply_listed(region, work, *function.arguments[2:])
+                with regular:
+                    _multiply_task(region, work, *function.arguments[2:])
             give(constant(I64, 0))
         with module.function("end", PTR, PTR, exported=True) as function:
             work = Work(function.arguments[1])
@@ -88,6 +93,12 @@ class Packing:
 def _call_if_set(function: Value, work: Work) -> None:
     with when(function != 0):
         call(function, VOID, work.address)
+
+
+def _multiply_listed(region: Function, work: Work, index: Value, followed: Value) -> None:
+    task = Region(work.job.regions + index * Region.size)
+    work.batch, horizon = task.batch, select(followed != 0, work.job.n, task.column_end)
+    region(work.address, task.row, task.row_end - task.row, task.column, task.column_end, horizon)
 
 
 def _multiply_task(region: Function, work: Work, index: Value, followed: Value) -> None:
@@ -174,9 +185,9 @@ def _fill_tables(work: Work, row: Value, rows: Value) -> None:
             fill_window(work, scratch + job.scratch.source_table_at, row, rows)
         with plain:
             a = job.a.start + job.a.batch.offset(work.batch)
-            fill_rows(scratch + job.scratch.source_table_at, a, job.a.rows, row, rows)
+            fill_rows(scratch + job.scratch.source_table_at, a, job.a.rows, job.a_order, row, rows)
     out = job.out.start + job.out.batch.offset(work.batch)
-    fill_rows(scratch + job.scratch.out_table_at, out, job.out.rows, row, rows)
+    fill_rows(scratch + job.scratch.out_table_at, out, job.out.rows, job.out_order, row, rows)
     with when(job.code.stage_a != 0):
         fill_evenly(
             scratch + job.scratch.staged_table_at,

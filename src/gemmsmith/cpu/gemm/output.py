@@ -115,10 +115,8 @@ class _Stage:
         sums = Variable(self._sums + offset * total.size)
         with loop(0, work.rows) as row:
             for name in by_row:
-                access = job.term(name)
-                self._terms[name] = self._read(
-                    starts[name] + access.rows.offset(work.row + row), self._sources[name], access.step
-                )
+                start = starts[name] + work.term_row(name, row)
+                self._terms[name] = self._read(start, self._sources[name], job.term(name).step)
             if epilogue.a_scale and "a_scale" not in self._sources:
                 self._terms["a_scale"] = (work.row_scales + row * 4).load(F32)
             x, a_zero, b_zero = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 from ...core import geometry
 from ...core.arrays import Spec
 from ...core.terms import TERM_NAMES
-from ..compiler.ir import F64, PTR, Contents, Field, Nested, Record, Value
+from ..compiler.ir import F64, I64, PTR, Contents, Field, Nested, Record, Value, Variable, when
 from ..runtime.walks import Access
 
 
@@ -34,6 +34,16 @@ class Tasks(Record):
     column_tasks = Field()
     rows_first = Field()  # consecutive tasks share their columns, rather than their rows
     tiny_batches = Field()  # each batch needs only `multiply`, and lies a fixed stride from the last
+
+
+class Region(Record):
+    """A task that an earlier step has listed."""
+
+    batch = Field()
+    row = Field()
+    row_end = Field()
+    column = Field()
+    column_end = Field()
 
 
 class Blocks(Record):
@@ -181,6 +191,10 @@ class Job(Record):
     k = Field()
     shortfall = Field()  # of the last batch's K, when the batches are the parts of a split K
     a_itemsize = Field()
+    # For routed rows: which row of A, and of the result, each of the M stands for. Null if it is itself.
+    a_order = Field(PTR, default=0)
+    out_order = Field(PTR, default=0)
+    regions = Field(PTR, default=0)  # a `Region` for each task, in place of `split`
     segments = Field()  # runs of K that are contiguous in A: one, or one per filter tap or row of taps
     run = Field()
     split = Nested(Tasks)
@@ -244,6 +258,19 @@ class Work(Record):
         term = self.job.term(name)
         start: Value = term.start + term.batch.offset(self.batch)
         return start
+
+    def term_row(self, name: str, row: Value) -> Value:
+        """How far into a term one row of the strip lies."""
+        order = self.job.a_order if name.startswith("a_") else self.job.out_order
+        return self.job.term(name).rows.offset(row_in(order, self.row + row))
+
+
+def row_in(order: Value, position: Value) -> Value:
+    """The row at a position of `Job.a_order` or `Job.out_order`."""
+    row = Variable(position)
+    with when(order != 0):
+        row.set((order + position * 8).load(I64))
+    return row.value
 
 
 def entry_of(table: Value, index: Value | int) -> Value:

@@ -1,6 +1,6 @@
 """Row pointers: the one way that A and the result are addressed.
 
-They give 3-D views, padded planes, clamped edge rows and a convolution's input from a single mechanism.
+They give 3-D views, padded planes, edge rows, picked rows and a convolution's input from one mechanism.
 """
 
 from __future__ import annotations
@@ -21,15 +21,16 @@ from ..compiler.ir import (
     when,
 )
 from ..runtime.walks import Walk
-from .records import Extent, Work
+from .records import Extent, Work, row_in
 
 
-def fill_rows(table: Value, start: Value, walk: Walk, first: Value, count: Value) -> None:
-    with branch(walk.inner_count == 0) as (regular, general):
+def fill_rows(table: Value, start: Value, walk: Walk, order: Value, first: Value, count: Value) -> None:
+    """`order` lists the rows' numbers, unless it is null."""
+    with branch((walk.inner_count == 0) & (order == 0)) as (regular, general):
         with regular:
             fill_evenly(table, start + first * walk.stride, walk.stride, count)
         with general, loop(0, count) as row:
-            (table + row * 8).store(start + walk.offset(first + row))
+            (table + row * 8).store(start + walk.offset(row_in(order, first + row)))
 
 
 def fill_evenly(table: Value, start: Value, stride: Value, count: Value) -> None:

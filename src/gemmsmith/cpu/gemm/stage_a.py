@@ -113,7 +113,7 @@ class StageA:
         scale = self._row_scale(work, row) if self.quantize == "row" else None
         adjustment = None if scale is None else _divisor(scale)
         if self.subtract_zero:
-            zero = work.term_matrix("a_zero") + work.job.term("a_zero").rows.offset(work.row + row)
+            zero = work.term_matrix("a_zero") + work.term_row("a_zero", row)
             adjustment = zero.load(I32).to(F32)
         with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
             if self.in_blocks:

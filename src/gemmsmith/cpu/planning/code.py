@@ -73,6 +73,14 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
     )
 
 
+def load_code(problem: Problem, kernel: CpuKernel, chosen: Route) -> dict[str, int]:
+    """The addresses for `records.Code`, compiled if need be."""
+    code: dict[str, int] = {}
+    for generator in generators_for(problem, kernel, chosen):
+        code |= jit.load(generator) if generator else {}
+    return code
+
+
 def source_of(term: Placed) -> Source:
     step = term.access.step
     return Source(

@@ -26,7 +26,8 @@ from .prefetching import prefetch_record
 from .schedule import Split
 
 # Each operand's `Address`, or the address of a constant: "a", "b", "out" and the problem's terms; beside a
-# packed b its "column_sums"; the "parameters" of a b that has them; and a convolution's "padding".
+# packed b its "column_sums"; the "parameters" of a b that has them; and a convolution's "padding". A routed
+# product adds the lists that `Job` names.
 Places = Mapping[str, Any]
 
 _FEW_STRIPS = 4
@@ -40,8 +41,12 @@ def job_record(
     code: Mapping[str, int],
     places: Places,
     shortfall: Int | None = None,
+    task_rows: int | None = None,
 ) -> Contents:
-    """`splits` is that of the largest problem, then that of each call. `shortfall` is for a split K."""
+    """`splits` is that of the largest problem, then that of each call. `shortfall` is for a split K.
+
+    `task_rows` is the most that a task has, if an earlier step lists the tasks.
+    """
     chosen, terms, (top_split, split) = blocking.route, problem.terms, splits
     weights = _weights(problem, blocking, places)
     return Job.of(
@@ -52,6 +57,9 @@ def job_record(
         k=problem.k,
         shortfall=0 if shortfall is None else shortfall,
         a_itemsize=problem.a.dtype.itemsize,
+        a_order=places.get("a_order", 0),
+        out_order=places.get("out_order", 0),
+        regions=places.get("regions", 0),
         segments=chosen.segments,
         run=chosen.run,
         split=Tasks.of(
@@ -73,7 +81,7 @@ def job_record(
         ),
         weights=weights,
         prefetch=prefetch_record(problem, blocking, top_split, weights),
-        scratch=_scratch(blocking, top_split),
+        scratch=_scratch(blocking, task_rows or ceil_div(blocking.problem.m, top_split.row_tasks)),
         scalars=Scalars.of(**problem.scalars._asdict()),
         fused=Fused.of(
             scale=problem.scalars.alpha != 1,
@@ -133,14 +141,14 @@ def _weights(problem: Problem, blocking: Blocking, places: Places) -> Contents:
     )
 
 
-def _scratch(blocking: Blocking, split: Split) -> Contents:
+def _scratch(blocking: Blocking, task_rows: int) -> Contents:
     problem, chosen, layout, mr = (
         blocking.problem,
         blocking.route,
         blocking.kernel.layout,
         blocking.mr,
     )
-    strips = ceil_div(ceil_div(problem.m, mr), split.row_tasks)
+    strips = ceil_div(task_rows, mr)
     rows, nc = strips * mr, min(blocking.nc, round_up(problem.n, blocking.nr))
     span, depth, panels = (
         min(blocking.span, nc),

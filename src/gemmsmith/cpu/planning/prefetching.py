@@ -85,7 +85,7 @@ class _Planner:
         fields = {"out": int(large and short and top.out.contiguous)}
         # The hardware follows one run in each page, so it needs no help with rows that long.
         dense = 0 < top.a.access.rows.stride < min(2 * top.k * top.a.dtype.itemsize, PAGE)
-        if top.window or not (dense and top.a.contiguous) or blocking.blocks > 1:
+        if top.window or top.routing or not (dense and top.a.contiguous) or blocking.blocks > 1:
             return fields
         passes, tiles = (
             largest(problem.k // self._pass_depth, 1),

@@ -111,6 +111,8 @@ def _fuses(problem: Problem) -> bool:
     if not problem.sums.is_float:
         return bias is None and epilogue.activation is None
     elementwise = [problem.terms[name] for name in ELEMENTWISE if name in problem.terms]
+    if elementwise and problem.routing and problem.routing.experts:
+        return False  # the strip's rows are scattered
     return (
         epilogue.activation in (None, "clamp")
         and (bias is None or (_is_row_vector(bias) and bias.dtype is problem.sums))
@@ -132,7 +134,7 @@ def placement_of_a(problem: Problem) -> Placement:
     if problem.a.contiguous:
         return "rows"
     rows = problem.a.access.rows
-    adjacent = len(rows.axes) == 1 and rows.stride == problem.a.dtype.itemsize
+    adjacent = not problem.routing and len(rows.axes) == 1 and rows.stride == problem.a.dtype.itemsize
     plain = not problem.quantize_input and not (problem.mode is Mode.BLOCKS and "a_zero" in problem.terms)
     return "columns" if adjacent and plain else "strided"
 

@@ -13,7 +13,7 @@ from ..compiler import jit
 from ..gemm.kernel import CpuKernel
 from ..gemm.nest import Nest
 from ..runtime.program import Program, Step
-from .code import generators_for
+from .code import load_code
 from .cost import CLOCK
 from .encoding import Places, job_record
 from .route import route
@@ -56,9 +56,7 @@ def product_step(
     """It compiles what is needed. All that picks code looks at `problem` itself, and so leaves guards."""
     chosen, threads = route(problem, kernel), program.threads.count
     schedule = Schedule(table.cpu, largest_problem(problem), kernel, chosen)
-    code: dict[str, int] = {}
-    for generator in generators_for(problem, kernel, chosen):
-        code |= jit.load(generator) if generator else {}
+    code = load_code(problem, kernel, chosen)
     top_split, split = schedule.splits(problem, threads)
     return Step(
         jit.load(Nest(table.driver_isa)),
