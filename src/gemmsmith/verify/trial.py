@@ -21,7 +21,7 @@ from gemmsmith.verify import draw
 from gemmsmith.verify.case import WINDOWS, Case
 from gemmsmith.verify.memory import Memory, Placed
 
-_PARAMETERS = {"clamp": (-1.0, 2.0), "leaky_relu": (0.2,), "elu": (1.5,)}
+_PARAMETERS = {"clamp": (-1.0, 2.0), "leaky_relu": (0.2,), "elu": (1.5,), "linear": (-0.5, 0.25)}
 _INTEGER_CLAMP = (-3000, 20000)
 
 
