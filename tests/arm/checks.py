@@ -19,6 +19,7 @@ from gemmsmith.cpu.compiler.isa import Isa
 from gemmsmith.cpu.device import host_backend
 from gemmsmith.cpu.host import machine
 from gemmsmith.cpu.isa.sme import SME2, sme
+from gemmsmith.verify import attention
 from tests.compute_library import RECORDINGS, compute_library_call
 
 # The emulated process hands compilation to the host, so keep hold of its own compiler.
@@ -39,6 +40,10 @@ def check_kernel(name, level, every_type):
     if not every_type:
         kernel = replace(kernel, types=tuple(_fewer(types, kernel.multiplier) for types in kernel.types))
     return verify.check_kernel(kernel, level=level, announce=announce)
+
+
+def check_attention(seeds):
+    return attention.check_attention(host_backend().instruction_sets[0], seeds, announce)
 
 
 def _fewer(types, multiplier):

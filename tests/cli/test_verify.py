@@ -43,3 +43,9 @@ def test_a_failure_prints_a_command_that_reproduces_it(command, monkeypatch):
 )
 def test_bad_input(command, words, cause):
     command("verify", *words.split()).assert_refused(cause)
+
+
+def test_a_case_of_attention(command):
+    outcome = command("verify", "--case", "attention generic 3")
+    assert (outcome.status, outcome.out.splitlines()[-1]) == (0, "1 cases on cpu: all right")
+    command("verify", "--case", "attention fastest 3").assert_refused("attention ISA SEED")

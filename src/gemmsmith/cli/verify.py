@@ -13,6 +13,7 @@ from typing import Any, get_args
 import gemmsmith as gs
 from gemmsmith import verify
 from gemmsmith.cli import terminal
+from gemmsmith.verify import attention
 from gemmsmith.verify.isolation import Job, run_isolated
 
 _RANDOM_CASES = {"smoke": 0, "quick": 200, "full": 1000}
@@ -39,10 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    case = None if arguments.case is None else verify.Case.parse(arguments.case)
-    device = case.device if case else arguments.device
-    names = [kernel.name for kernel in gs.kernels(device)]
-    jobs: dict[str, Job] = {"case": partial(_check_case, case)} if case else _jobs(arguments, names)
+    device, jobs = (
+        _case_job(arguments.case) if arguments.case is not None else (arguments.device, _jobs(arguments))
+    )
     finished = {}
     with terminal.progress_bar() as progress:
         progress(0, "compiling")
@@ -64,11 +64,26 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0 if right else 1
 
 
-def _jobs(arguments: argparse.Namespace, names: list[str]) -> dict[str, Job]:
+def _case_job(text: str) -> tuple[str, dict[str, Job]]:
+    """The device, and the one job."""
+    if text.split()[:1] == ["attention"]:
+        found = attention.AttentionCase.parse(text)
+        return "cpu", {"case": partial(attention.check_attention, found.isa, [found.seed])}
+    case = verify.Case.parse(text)
+    gs.kernels(case.device)  # a device that is not here is an error, rather than a failure
+    return case.device, {"case": partial(_check_case, case)}
+
+
+def _jobs(arguments: argparse.Namespace) -> dict[str, Job]:
     device = arguments.device
     # A GPU's compiler takes about a second for each new set of options.
     level: verify.Level = arguments.level or ("full" if device == "cpu" else "quick")
     count = arguments.random or _RANDOM_CASES[level]
+    checks: dict[str, Job] = {
+        kernel.name: partial(_check_kernel, kernel.name, device, level) for kernel in gs.kernels(device)
+    }
+    checks |= attention.jobs(level) if device == "cpu" else {}
+    names = list(checks)
     if arguments.random:
         names = []
     elif arguments.kernel is not None:
@@ -79,7 +94,7 @@ def _jobs(arguments: argparse.Namespace, names: list[str]) -> dict[str, Job]:
             )
     if arguments.seed < 0:
         raise ValueError(f"--seed is {arguments.seed}; give 0 or more")
-    jobs: dict[str, Job] = {name: partial(_check_kernel, name, device, level) for name in names}
+    jobs = {name: checks[name] for name in names}
     if device == "cpu" and not arguments.random and arguments.kernel is None:
         jobs["size classes"] = partial(verify.check_size_classes, device, level, verify.memory_for(device))
     seeds = range(arguments.seed, arguments.seed + count)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from ..core.arrays import Array, as_array, host_array, native_copy, note_written, tensor_of
+from ..core.arrays import Array, Spec, as_array, host_array, native_copy, note_written, tensor_of
 from ..core.attention import Attention, AttentionExplanation, describe_attention
 from ..core.backend import HostBackend, is_host
 from ..core.dtypes import FLOAT32
@@ -133,12 +133,14 @@ def _plans_for(
 def _described(arrays: dict[str, Array], causal: bool, scale: float | None) -> Iterator[Attention]:
     """For every call of the arrays' class."""
     with Scope().active() as scope:
-        specs = {}
-        for name, array in arrays.items():
-            shape, strides = scope.describe(name, array.handle)
-            specs[name] = array.spec._replace(shape=shape, strides=strides)
+        specs = {name: spec_in(scope, name, array) for name, array in arrays.items()}
         q, k, v, out, mask = specs["q"], specs["k"], specs["v"], specs.get("out"), specs.get("mask")
         yield describe_attention(q, k, v, out, mask, causal=causal, scale=scale)
+
+
+def spec_in(scope: Scope, slot: str, array: Array) -> Spec:
+    shape, strides = scope.describe(slot, array.handle)
+    return array.spec._replace(shape=shape, strides=strides)
 
 
 def _backend() -> HostBackend:

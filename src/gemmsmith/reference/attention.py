@@ -46,7 +46,7 @@ def attention(
         slips = _ROUNDING * (sizes + 4 * (highest - scores) + np.sqrt(keys) + 16) + _NARROW_WEIGHTS * narrow
         slips = np.where(weights > 0, weights * np.expm1(np.minimum(slips, 50)), 0)
         error = (slips + weights * slips.sum(axis=-1, keepdims=True)) @ np.abs(finite)
-        error += 2.0**-100 * (seen @ np.abs(finite))  # lesser weights may count as zero
+        error += 2.0**-100 * (seen.astype(float) @ np.abs(finite))  # lesser weights may count as zero
         error = np.where(np.isfinite(value), error, 0)
         shape = value.shape[-rank:]
         return Expected.within(value.reshape(shape), error.reshape(shape), dtype)

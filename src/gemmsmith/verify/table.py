@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import gemmsmith as gs
 from gemmsmith.core.filters import FilterKernel
@@ -17,8 +17,13 @@ from gemmsmith.verify.trial import Trial
 _MOST_FAILURES = 5  # more of them would say nothing new
 
 
+class Reproducible(Protocol):
+    @property
+    def command(self) -> str: ...
+
+
 class Failure(NamedTuple):
-    case: Case
+    case: Reproducible
     problem: str
 
     def __str__(self) -> str:

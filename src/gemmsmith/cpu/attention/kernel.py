@@ -44,6 +44,12 @@ class AttentionKernel(NamedTuple):
         return f"{isa}_attention_tiles_{tag}_{self.tiling.rows}x{self.tiling.vectors * self.multiplier.lanes}"
 
 
+def instruction_sets(table: CpuTable) -> list[str]:
+    """Those among the table's that have an attention kernel of their own, newest first."""
+    own = {name for name, _ in _TILINGS}
+    return [name for name in table.instruction_sets if name in own]
+
+
 def select_kernel(table: CpuTable, attention: Attention) -> AttentionKernel:
     """By types and size class alone, so that the bits do not depend on the threads."""
     single, rows = _tiled(table, {FLOAT32}), top(attention.rows)
