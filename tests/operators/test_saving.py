@@ -174,7 +174,7 @@ def read(path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": "2"}, "version 2.*upgrade"),
+        ({"format_version": "3"}, "version 3.*upgrade"),
         ({"layers": "[{"}, "damaged"),
         ({"layers": "[" * 100_000}, "damaged"),
         ({"layers": '[{"name": "x", "kind": "Lstm", "settings": {}, "arrays": {}}]'}, "'x'.*Lstm"),

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from .arrays import Array, Kind, Spec
 from .attention import Attention, AttentionExplanation
-from .dtypes import DType
 from .kernel import Kernel
 from .problem import Problem
 from .quantized import Operand
+from .rules import Side
 from .selection import Table
 
 
@@ -117,9 +117,7 @@ class HostBackend(Backend, Protocol):
     def state_of(self, storage: Storage) -> State:
         """Packed weights as they lie, so that loading need not pack them again."""
 
-    def restore(
-        self, shape: tuple[int, ...], dtype: DType, block: Any, shifted: bool, state: State
-    ) -> Storage:
+    def restore(self, side: Side, state: State) -> Storage:
         """Adopt what `state_of` gave, perhaps on another machine. Damaged input raises ValueError."""
 
     def prefers(self, storage: Storage, fast_math: bool) -> bool:

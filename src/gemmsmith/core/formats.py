@@ -1,113 +1,212 @@
-"""Other libraries' 4-bit weights, decoded to K×N data with a scale and a zero point per block."""
+"""The table of weight formats, which packers, kernels, saved files and `verify` all read.
 
-import math
-import operator
-from collections.abc import Sequence
-from typing import Any
+A weight is a code, which stands for a level. Its real value is `scale · (level − zero) + offset`. Codes are
+the data; all else is a field, with one entry for each run of values down a column.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from .arrays import as_array
-from .dtypes import INT4, UINT4
+from . import gguf_blocks
+from .dtypes import FLOAT8, INT4, INT8, UINT4, UINT8, DType
+from .fork import cached_property
+from .gguf_blocks import Source
 
-Decoded = tuple[NDArray[Any], NDArray[np.float32], NDArray[np.int32]]
+BLOCK_UNIT = 32  # kernels step along K by this many values; a block is a multiple of it, or else half of it
+SHORT_BLOCK = BLOCK_UNIT // 2
 
-_Q4_0_BLOCK = 32
-_Q4_0_LAYOUT = np.dtype([("scale", "<f2"), ("pairs", "u1", _Q4_0_BLOCK // 2)])
+Fields = Mapping[str, NDArray[Any]]  # by name, each (…, ⌈K / span⌉, N) or a scalar
+
+# NumPy's type for the bits of each kind of entry. An "exponent" e stands for 2^(e − 128).
+_CARRIERS = {"float32": "f4", "float16": "f2", "bfloat16": "u2", "exponent": "u1"}
+_CARRIERS |= {"int8": "i1", "uint8": "u1", "bits": "u4"}
+_FLOAT_KINDS = ("float32", "float16", "bfloat16")
 
 
-def decode_q4_0(blocks: ArrayLike | bytes, shape: Sequence[int]) -> Decoded:
-    """Decode GGUF's Q4_0 bytes of an (N, K) weight.
+class Field(NamedTuple):
+    name: str
+    kind: str
+    span: int = 0  # values down a column that share an entry; 0 stands for the caller's block
 
-    A block is a float16 scale and 16 bytes; byte j holds values j and j + 16, each plus 8.
-    """
-    try:
-        sizes = tuple(map(operator.index, shape))
-    except TypeError:
-        raise TypeError(f"shape is {shape!r}; give the weight's (N, K) as integers") from None
-    if len(sizes) != 2 or min(sizes) < 0 or sizes[1] % _Q4_0_BLOCK:
-        raise ValueError(f"shape is {sizes}; Q4_0 holds (N, K) with K a multiple of {_Q4_0_BLOCK}")
-    columns, depth = sizes
-    count = depth // _Q4_0_BLOCK
-    raw = _bytes("blocks", blocks, columns * count * _Q4_0_LAYOUT.itemsize, f"shape {sizes}")
-    rows = np.squeeze(blocks).shape[:-1] if raw.size and not isinstance(blocks, bytes) else ()
-    if rows and rows[0] == depth != columns:
-        raise ValueError(
-            f"shape is {sizes}, but blocks has {depth} rows; reverse it to {sizes[::-1]}, since GGUF lists K "
-            "first. If the shape is right, pass blocks.ravel()"
+    @property
+    def carrier(self) -> np.dtype[Any]:
+        return np.dtype(_CARRIERS[self.kind])
+
+    def decode(self, entries: NDArray[Any]) -> NDArray[np.float32]:
+        if self.kind == "bfloat16":
+            return np.asarray(entries.astype(np.uint32) << 16).view(np.float32)
+        if self.kind == "exponent":
+            return _POWERS_OF_TWO.take(entries.T).T
+        return entries.astype(np.float32, copy=False)
+
+    def encode(self, values: NDArray[Any]) -> NDArray[Any]:
+        """For values that it holds exactly."""
+        if self.kind == "bfloat16":
+            return np.asarray(values.view(np.uint32) >> 16).astype(np.uint16)
+        return values.astype(self.carrier, copy=False)
+
+
+_POWERS_OF_TWO: NDArray[np.float32] = np.append(
+    np.ldexp(np.float32(1), np.arange(-128, 127)), np.float32("nan")
+)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    name: str
+    dtype: DType  # of the data. Codes of 5 or 6 bits have their low four there, and the rest in `high`.
+    levels: Sequence[int]  # by code, from the lowest of `dtype`; empty if the data is its own level
+    scale: tuple[
+        Field, ...
+    ] = ()  # its factors; none if it is constant along K, and so applied after the sums
+    offset: tuple[Field, ...] = ()
+    zero: Field | None = None
+    ordered: bool = False  # the rows are sorted into their blocks, so A's columns must be gathered to match
+    source: Source | None = field(default=None, repr=False, compare=False)  # in a GGUF file
+
+    @property
+    def bits(self) -> int:
+        return max(self.dtype.bits, (len(self.levels) - 1).bit_length())
+
+    @cached_property
+    def high(self) -> Field | None:
+        """Words in which byte i has the bits of values i, i + 4, i + 8 and so on, lowest first."""
+        extra = self.bits - self.dtype.bits
+        return Field("high", "bits", BLOCK_UNIT // extra) if extra else None
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether the levels are unevenly spaced."""
+        return bool(self.levels) and not isinstance(self.levels, range)
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        return tuple(each for each in (self.high, *self.scale, *self.offset, self.zero) if each)
+
+    @property
+    def block(self) -> int:
+        """The values that share a scale, or 0 if that is the caller's choice."""
+        return min((factor.span for factor in self.scale), default=0)
+
+    @property
+    def fractional(self) -> bool:
+        return self.zero is not None and self.zero.kind in _FLOAT_KINDS
+
+    @property
+    def plain(self) -> bool:
+        """Whether the public constructor of `Quantized` could have made such weights."""
+        unusual = self.high or self.looks_up or self.offset or self.fractional or self.ordered
+        return not unusual and self.block != SHORT_BLOCK
+
+    def holding(self, block: int | None, scale: str, zero: str | None, ordered: bool = False) -> WeightFormat:
+        """An open row, with these kinds of entry."""
+        span = SHORT_BLOCK if block == SHORT_BLOCK else 0
+        if scale not in _FLOAT_KINDS or zero not in (None, self.whole_zero, *_FLOAT_KINDS):
+            raise ValueError(f"{self} weights cannot have scales of {scale} and zero points of {zero}")
+        return replace(
+            self,
+            scale=(Field("scale", scale, span),) if block else (),
+            zero=Field("zero", zero, span) if zero else None,
+            ordered=ordered,
         )
-    if not isinstance(blocks, bytes):
-        _check_axes("blocks", np.shape(blocks), columns, count, f"shape {sizes}")
-    records = raw.view(_Q4_0_LAYOUT).reshape(columns, count)
-    nibbles = np.concatenate([records["pairs"] & 15, records["pairs"] >> 4], axis=-1)
-    return _signed(nibbles.reshape(sizes).T), records["scale"].astype(np.float32).T, np.zeros((), np.int32)
+
+    @property
+    def whole_zero(self) -> str:
+        return "int8" if self.dtype.kind == "signed" else "uint8"
+
+    def described(self) -> dict[str, Any]:
+        """For `read_format`."""
+        if self.source:
+            return {"name": self.name}
+        scale = self.scale[0].kind if self.scale else "float32"
+        return {
+            "name": self.name,
+            "scale": scale,
+            "zero": self.zero and self.zero.kind,
+            "ordered": self.ordered,
+        }
+
+    def levels_of(self, data: NDArray[Any], fields: Fields) -> NDArray[Any]:
+        if not (self.high or self.looks_up):
+            return data
+        codes = data.view(np.uint8) & 15
+        if self.high:
+            codes |= gguf_blocks.spread_high_bits(fields["high"], self.bits - 4) << 4
+        return np.array(self.levels, np.int8).take(codes)
+
+    def product(self, factors: tuple[Field, ...], fields: Fields) -> NDArray[np.float32]:
+        """A scale or an offset, for each block. It is exact, since all factors but one are small integers."""
+        total, *others = (factor.decode(fields[factor.name]) for factor in factors)
+        for factor, values in zip(factors[1:], others, strict=True):
+            total = total * values.swapaxes(-1, -2).repeat(factor.span // self.block, -1).swapaxes(-1, -2)
+        return total
+
+    def __str__(self) -> str:
+        remarks = {
+            " in blocks of 16": not self.source and self.block == SHORT_BLOCK,
+            " with fractional zero points": self.fractional,
+            " in GPTQ's act-order": self.ordered,
+        }
+        return self.name + "".join(remark for remark, holds in remarks.items() if holds)
 
 
-def decode_matmulnbits(
-    b: ArrayLike, scales: ArrayLike, zero_points: ArrayLike | None, k: int, block: int
-) -> Decoded:
-    """Decode the 4-bit inputs of ONNX Runtime's MatMulNBits.
-
-    `b` is (N, blocks, block / 2) with neighbours along K in one byte. Zero points are packed the same
-    way, or are whole numbers in the type of `scales`; without them they are 8.
-    """
-    if not hasattr(k, "__index__"):
-        raise TypeError(f"k is {k!r}; give an integer")
-    if k <= 0:
-        raise ValueError(f"k is {k}; it is the positive length of the axis that is summed")
-    count = -(-k // block)
-    scale = as_array(scales, "scales").numpy().astype(np.float32)
-    if scale.size % count:
-        raise ValueError(f"scales has {scale.size} values, but k={k} and block={block} need {count} a column")
-    columns = scale.size // count
-    source = f"{columns} columns of {count} blocks of {block}"
-    raw = _bytes("b", b, columns * count * block // 2, source)
-    for name, given in {"b": b, "scales": scale, "zero_points": zero_points}.items():
-        if given is not None and not isinstance(given, bytes):
-            _check_axes(name, np.shape(given), columns, count, f"k={k} and block={block} ({source})")
-    scale = scale.reshape(columns, count).T
-    nibbles = _split_bytes(raw).reshape(columns, count * block)[:, :k].T
-    if zero_points is None:
-        return _signed(nibbles), scale, np.zeros((), np.int32)
-    return nibbles.astype(UINT4.numpy), scale, _zero_points(zero_points, columns, count, source).T
+_SCALE, _OFFSET = (Field("scale", "float16", 32),), (Field("offset", "float16", 32),)
 
 
-def _zero_points(given: ArrayLike, columns: int, count: int, source: str) -> NDArray[np.int32]:
-    points = as_array(given, "zero_points").numpy()
-    if points.dtype == np.uint8:
-        # Each column starts on a whole byte.
-        stride = -(-count // 2)
-        raw = _bytes("zero_points", points, columns * stride, source)
-        return _split_bytes(raw).reshape(columns, 2 * stride)[:, :count].astype(np.int32)
-    if points.size != columns * count:
-        raise ValueError(f"zero_points has {points.size} values, but {source} need {columns * count}")
-    if not np.isin(points.astype(np.float64), np.arange(16)).all():
-        raise ValueError("zero_points holds a fraction or a value out of range; use whole numbers, 0 to 15")
-    return points.astype(np.int32).reshape(columns, count)
+def _two_level(name: str, kind: str, block: int = 32) -> tuple[Field, ...]:
+    return Field(f"{name}_steps", kind, block), Field(name, "float16", 256)
 
 
-def _bytes(name: str, given: ArrayLike | bytes, expected: int, source: str) -> NDArray[np.uint8]:
-    raw = np.frombuffer(given, np.uint8) if isinstance(given, bytes) else np.asarray(given)
-    if raw.dtype != np.uint8:
-        raise TypeError(f"{name} has dtype {raw.dtype}; pass its bytes, as uint8")
-    if raw.size != expected:
-        raise ValueError(f"{name} has {raw.size} bytes, where {expected} are needed for {source}")
-    return raw.ravel()
+_K_SCALE, _K_OFFSET = _two_level("scale", "uint8"), _two_level("offset", "uint8")
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+FORMATS = {
+    row.name: row
+    for row in (
+        # Open rows, whose block and kinds of entry are the caller's: see `holding`.
+        WeightFormat("int8", INT8, range(-128, 128)),
+        WeightFormat("uint8", UINT8, range(256)),
+        WeightFormat("int4", INT4, range(-8, 8)),
+        WeightFormat("uint4", UINT4, range(16)),
+        WeightFormat("float8_e4m3fn", FLOAT8, ()),
+        WeightFormat("Q4_0", INT4, range(-8, 8), _SCALE, source=gguf_blocks.Q4_0),
+        WeightFormat("Q4_1", UINT4, range(16), _SCALE, _OFFSET, source=gguf_blocks.Q4_1),
+        WeightFormat("Q5_0", UINT4, range(-16, 16), _SCALE, source=gguf_blocks.Q5_0),
+        WeightFormat("Q5_1", UINT4, range(32), _SCALE, _OFFSET, source=gguf_blocks.Q5_1),
+        WeightFormat("Q8_0", INT8, range(-128, 128), _SCALE, source=gguf_blocks.Q8_0),
+        WeightFormat("Q4_K", UINT4, range(16), _K_SCALE, _K_OFFSET, source=gguf_blocks.Q4_K),
+        WeightFormat("Q5_K", UINT4, range(32), _K_SCALE, _K_OFFSET, source=gguf_blocks.Q5_K),
+        WeightFormat("Q6_K", UINT4, range(-32, 32), _two_level("scale", "int8", 16), source=gguf_blocks.Q6_K),
+        WeightFormat("IQ4_NL", UINT4, _NON_LINEAR, _SCALE, source=gguf_blocks.IQ4_NL),
+        WeightFormat("IQ4_XS", UINT4, _NON_LINEAR, _two_level("scale", "int8"), source=gguf_blocks.IQ4_XS),
+        WeightFormat(
+            "MXFP4", UINT4, _DOUBLED_E2M1, (Field("scale", "exponent", 32),), source=gguf_blocks.MXFP4
+        ),
+    )
+}
 
 
-def _check_axes(name: str, shape: Sequence[int], columns: int, count: int, source: str) -> None:
-    """The right number of values can still be in the wrong order, which an array's own axes give away."""
-    *rows, _ = [size for size in shape if size != 1] or [1]
-    ends = {math.prod(rows[:axes]) for axes in range(1, len(rows) + 1)}
-    if rows and 0 not in shape and columns != 1 and columns not in ends and rows != [columns * count]:
-        raise ValueError(f"{name} has shape {tuple(shape)}, but needs {columns} rows for {source}")
+def read_format(description: Mapping[str, Any], block: int | None) -> WeightFormat:
+    """The inverse of `described`. Damaged input raises ValueError, TypeError or KeyError."""
+    row = FORMATS[description["name"]]
+    if not row.source:
+        row = row.holding(block, description["scale"], description["zero"], bool(description["ordered"]))
+    if (row.block and block != row.block) or not (row.plain or block) or (row.zero and not row.levels):
+        raise ValueError(f"{row} weights cannot have block={block}")
+    return row
 
 
-def _split_bytes(raw: NDArray[np.uint8]) -> NDArray[Any]:
-    return np.stack([raw & 15, raw >> 4], axis=-1)
-
-
-def _signed(nibbles: NDArray[Any]) -> NDArray[Any]:
-    """Values stored plus 8, as int4: the kernels are quicker without a zero point."""
-    return (nibbles.astype(np.int8) - 8).astype(INT4.numpy)
+def narrowest_kind(values: NDArray[np.float32]) -> str:
+    """The smallest kind of entry that holds these exactly. Most scales were 16 bits wide at their source."""
+    used = int(np.bitwise_or.reduce(values.view(np.uint32), axis=None))
+    with np.errstate(over="ignore"):
+        if used & 0x1FFF == 0 and np.array_equal(values.astype(np.float16), values):
+            return "float16"
+    return "float32" if used & 0xFFFF else "bfloat16"

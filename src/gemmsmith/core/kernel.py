@@ -25,6 +25,7 @@ class Capability(enum.Enum):
     ACTIVATION = "an activation"
     ZERO_POINTS = "zero points"
     BLOCK_SCALES = "block scales"
+    FORMATS = "this format of weights"
     REQUANTIZE = "requantize"
     QUANTIZE_ROWS = "quantize_input='row'"
     QUANTIZE_BLOCKS = "quantize_input='block'"
@@ -46,6 +47,7 @@ _NEEDED: dict[Capability, Callable[[Problem], object]] = {
     Capability.ACTIVATION: lambda problem: problem.epilogue.activation,
     Capability.ZERO_POINTS: lambda problem: problem.b_shifted or "a_zero" in problem.terms,
     Capability.BLOCK_SCALES: lambda problem: problem.block,
+    Capability.FORMATS: lambda problem: problem.format and not problem.format.plain,
     Capability.REQUANTIZE: lambda problem: problem.epilogue.rounding,
     Capability.QUANTIZE_ROWS: lambda problem: problem.quantize_input == "row",
     Capability.QUANTIZE_BLOCKS: lambda problem: problem.quantize_input == "block",

@@ -12,12 +12,14 @@ from .arrays import Array, Spec, dense_strides
 from .dtypes import INT16, DType
 from .epilogue import Epilogue, Scalars
 from .fork import cached_property
+from .formats import WeightFormat
 from .geometry import Access, Frame, Walk, Window
 from .options import Options
 from .quantized import broadcasts_to
 from .requantize import Requantize
 from .routing import Routing, frame_for
 from .rules import Mode, Side, resolve_types
+from .scaling import format_of
 from .scope import current_scope, top
 from .terms import ELEMENTWISE, make_terms
 
@@ -59,6 +61,7 @@ class Problem:
     scalars: Scalars
     result: Spec  # of `out`, or of the dense result to allocate
     layout: Hashable = None  # of a packed `b`
+    format: WeightFormat | None = None  # of a `b` of 8 bits or fewer
     block: int | None = None  # of `b`'s scales along K
     b_shifted: bool = False  # whether `b` has zero points, per column or per block
     quantize_input: str | None = None
@@ -87,7 +90,7 @@ class Problem:
         batches = f"{self.batches} of " if self.batches != 1 else ""
         if self.routing and self.routing.experts:
             batches = f"{self.batches} experts, "
-        weights = f"packed {self.b.dtype}" if self.packed else self.b.dtype
+        weights = f"{'packed ' * self.packed}{self.format or self.b.dtype}"
         return f"{batches}{self.m}×{self.n}×{self.k}{mirrored}, {self.a.dtype} × {weights} → {self.out.dtype}"
 
 
@@ -154,6 +157,7 @@ def describe(
         scalars=Scalars(options.alpha, options.beta, first, second, out_zero),
         result=result,
         layout=layout,
+        format=format_of(b.spec.dtype, b.scaling),
         block=b.scaling.block if b.scaling else None,
         b_shifted=b.scaling is not None and b.scaling.shifted,
         quantize_input=options.quantize_input,

@@ -76,7 +76,8 @@ def round_to_nearest(
         return data, grid
     *batch, blocks, length, columns = data.shape
     data = data.reshape(*batch, blocks * length, columns)[..., : values.shape[-2], :]
-    return data, Grid(dtype, *(part.squeeze(-2) if part.ndim else part for part in grid[1:]))
+    _, scale, zero_point = grid
+    return data, Grid(dtype, scale.squeeze(-2), zero_point.squeeze(-2) if zero_point.ndim else zero_point)
 
 
 def finite_float32(values: NDArray[Any], argument: str) -> Floats:

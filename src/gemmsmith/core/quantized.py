@@ -2,54 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import importers
 from .arrays import Array, Spec, as_array, compact, export, host_array
-from .dtypes import BYTES, FLOAT8, INT16, NIBBLES, DType
+from .dtypes import INT16
+from .formats import BLOCK_UNIT, FORMATS, read_format
+from .scaling import Scaling, read_block, read_integers, read_scale, read_zero_point
 
-BLOCK_UNIT = 32  # every block is a multiple of this many values along K
-_ORDINARY_EXPONENT = 50
-
-
-class Scaling(NamedTuple):
-    """The parameters of a quantised array. The arrays are read-only, contiguous and on the host."""
-
-    scale: NDArray[np.float32]
-    zero_point: NDArray[np.int32]
-    block: int | None
-    form: tuple[Hashable, ...]  # what a plan may depend on
-    token: Hashable  # equal tokens mean equal values
-
-    @staticmethod
-    def of(scale: NDArray[np.float32], zero_point: NDArray[np.int32], block: int | None = None) -> Scaling:
-        scale.flags.writeable = zero_point.flags.writeable = False
-        shifted = bool(np.count_nonzero(zero_point))
-        exponent = (
-            abs(math.frexp(scale.item())[1]) if scale.size == 1 else abs(np.frexp(scale)[1]).max(initial=0)
-        )
-        # The data's shape says how long each axis is that is not 1.
-        varying = [tuple([size != 1 for size in values.shape]) for values in (scale, zero_point)]
-        form = (shifted, *varying, block, bool(exponent > _ORDINARY_EXPONENT))
-        single = scale.size == zero_point.size == 1
-        return Scaling(
-            scale, zero_point, block, form, (form, scale.item(), zero_point.item()) if single else object()
-        )
-
-    @property
-    def shifted(self) -> bool:
-        """Whether any zero point is not zero."""
-        return bool(self.form[0])
-
-    @property
-    def extreme(self) -> bool:
-        """Whether a scale is so far from 1 that the order of multiplying by it matters."""
-        return bool(self.form[4])
+__all__ = ["BLOCK_UNIT", "Operand", "Quantized", "Scaling", "as_operand", "broadcasts_to", "quantized_result"]
+__all__ += ["read_block", "read_integers", "read_scale", "read_zero_point"]
 
 
 class Operand(NamedTuple):
@@ -64,10 +29,10 @@ class Operand(NamedTuple):
 
 
 class Quantized:
-    """Integers that stand for the real values `scale · (data − zero_point)`.
+    """Levels that stand for the real values `scale · (data − zero_point)`.
 
     `scale` and `zero_point` broadcast against `data`. With `block`, each covers that many rows of a K×N
-    weight, and they have the shape (⌈K/block⌉, N).
+    weight, and they have the shape (⌈K/block⌉, N). Imported weights may also have an `offset` and an `order`.
     """
 
     __slots__ = ("_data", "_scaling")
@@ -77,7 +42,7 @@ class Quantized:
     def __init__(self, data: Any, scale: Any, zero_point: Any = 0, *, block: int | None = None) -> None:
         array = as_array(data, "data")
         dtype, shape = array.spec.dtype, array.spec.shape
-        if dtype not in BYTES and dtype not in NIBBLES and dtype not in (INT16, FLOAT8):
+        if dtype.name not in FORMATS and dtype is not INT16:
             raise TypeError(
                 f"data has type {dtype}; use int8, uint8, int4, uint4, int16 or float8_e4m3fn, "
                 "or call gs.quantize on floats"
@@ -96,19 +61,41 @@ class Quantized:
                 wanted = f"be {shape} for block={block}" if block else f"broadcast to data's shape {shape}"
                 raise ValueError(f"{name} has shape {values.shape}; it must {wanted}")
         self._data = array.handle if array.kind == "numpy" else data
-        self._scaling = Scaling.of(scale, zero_point, block)
+        if block is None or dtype is INT16:
+            self._scaling = Scaling.of(scale, zero_point, block)
+        else:
+            self._scaling = Scaling.in_blocks(dtype, scale, zero_point, block)
 
     @property
     def data(self) -> Any:
-        return self._data
+        format = self._scaling.format
+        return format.levels_of(self._data, self._scaling.fields) if format else self._data
 
     @property
     def scale(self) -> NDArray[np.float32]:
         return self._scaling.scale
 
     @property
-    def zero_point(self) -> NDArray[np.int32]:
+    def zero_point(self) -> NDArray[Any]:
         return self._scaling.zero_point
+
+    @property
+    def offset(self) -> NDArray[np.float32]:
+        """What is added to each block's values, in the formats that have such a thing; otherwise 0."""
+        format = self._scaling.format
+        if format is None or not format.offset:
+            return np.zeros((), np.float32)
+        return format.product(format.offset, self._scaling.fields)
+
+    @property
+    def order(self) -> NDArray[np.int32] | None:
+        """For GPTQ's act-order, the row of the weights that each row of `data` is."""
+        return self._scaling.order
+
+    @property
+    def format(self) -> str:
+        """A GGUF type such as "Q4_K", or else the type of `data` and anything unusual about its blocks."""
+        return str(self._scaling.format or as_array(self._data, "data").spec.dtype)
 
     @property
     def block(self) -> int | None:
@@ -124,7 +111,8 @@ class Quantized:
 
     @property
     def dtype(self) -> Any:
-        return self._data.dtype
+        format = self._scaling.format
+        return np.dtype(np.int8) if format and (format.high or format.looks_up) else self._data.dtype
 
     @property
     def T(self) -> Quantized:
@@ -170,38 +158,66 @@ class Quantized:
 
     def dequantize(self) -> Any:
         """The real values as float32, in a torch tensor for torch data and otherwise in an ndarray."""
-        array = as_array(self._data, "data")
-        scale: NDArray[Any] = self.scale
-        zero_point: NDArray[Any] = self.zero_point
-        if self.block is not None:
-            owner = np.arange(self.shape[-2]) // self.block
-            scale, zero_point = (p if p.size == 1 else p.take(owner, axis=-2) for p in (scale, zero_point))
-        real = np.asarray((array.numpy().astype(np.float32) - zero_point.astype(np.float32)) * scale)
+        array, block, depth = as_array(self.data, "data"), self.block, self.shape[-2:][:1]
+
+        def by_row(values: NDArray[Any]) -> NDArray[Any]:
+            values = values.astype(np.float32, copy=False)
+            return values.take(np.arange(*depth) // block, axis=-2) if block and values.size != 1 else values
+
+        real = np.asarray((array.numpy().astype(np.float32) - by_row(self.zero_point)) * by_row(self.scale))
+        if (offset := self.offset).ndim:
+            real += by_row(offset)
+        if self.order is not None:
+            real = real[np.argsort(self.order)]
         exported = export(host_array(real), array.kind)
         return exported.to(self._data.device) if array.kind == "torch" else exported
 
     @staticmethod
-    def from_q4_0(blocks: Any, shape: tuple[int, int]) -> Quantized:
-        """Read GGUF's Q4_0 bytes of an (N, K) weight; the result is K×N."""
-        from .formats import decode_q4_0
-
-        return Quantized(*decode_q4_0(blocks, shape), block=BLOCK_UNIT)
+    def from_gguf(tensor: Any) -> Quantized:
+        """Read a `gguf.GGUFReader`'s tensor of (…, N, K) weights; the result is (…, K, N)."""
+        return quantized_result(*importers.import_gguf(tensor))
 
     @staticmethod
-    def from_matmulnbits(b: Any, scales: Any, zero_points: Any = None, *, k: int, block: int) -> Quantized:
-        """Read the 4-bit tensors of ONNX Runtime's MatMulNBits; the result is K×N."""
-        from .formats import decode_matmulnbits
+    def from_q4_0(blocks: Any, shape: tuple[int, int]) -> Quantized:
+        """Read GGUF's Q4_0 bytes of an (N, K) weight; the result is K×N."""
+        return quantized_result(*importers.import_q4_0(blocks, shape))
 
-        return Quantized(*decode_matmulnbits(b, scales, zero_points, k, read_block(block)), block=block)
+    @staticmethod
+    def from_matmulnbits(
+        b: Any, scales: Any, zero_points: Any = None, *, k: int, block: int, bits: int = 4
+    ) -> Quantized:
+        """Read the tensors of ONNX Runtime's MatMulNBits; the result is K×N."""
+        block = read_block(block, may_be_short=True)
+        return quantized_result(*importers.import_matmulnbits(b, scales, zero_points, k, block, bits))
+
+    @staticmethod
+    def from_gptq(
+        qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, version: int = 1
+    ) -> Quantized:
+        """Read a layer of a 4-bit GPTQ checkpoint; the result is K×N. `version` 2 is "gptq_v2"."""
+        return quantized_result(*importers.import_gptq(qweight, qzeros, scales, g_idx, version))
+
+    @staticmethod
+    def from_awq(qweight: Any, qzeros: Any, scales: Any) -> Quantized:
+        """Read a layer of a 4-bit AWQ checkpoint in the GEMM layout; the result is K×N."""
+        return quantized_result(*importers.import_awq(qweight, qzeros, scales))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
         raise TypeError("a gs.Quantized is not a plain array; use its .dequantize() or its .data")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"data": self._data, "scale": self.scale, "zero_point": self.zero_point, "block": self.block}
+        format, state = self._scaling.format, {"data": self._data, "block": self.block}
+        if format is None or (format.plain and not format.source):
+            return state | {"scale": self.scale, "zero_point": self.zero_point}
+        fields = {field.name: self._scaling.entries(field) for field in format.fields}
+        return state | {"format": format.described(), "fields": fields, "order": self.order}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Quantized.__init__(self, **state)
+        if "format" not in state:
+            Quantized.__init__(self, **state)
+            return
+        format, self._data = read_format(state["format"], state["block"]), state["data"]
+        self._scaling = Scaling.from_fields(format, state["block"], state["fields"], state["order"])
 
     def __repr__(self) -> str:
         def show(values: NDArray[Any]) -> str:
@@ -209,7 +225,7 @@ class Quantized:
 
         block = f", block={self.block}" if self.block else ""
         return (
-            f"Quantized(<{self.dtype} {self.shape}>, "
+            f"Quantized(<{self.format} {self.shape}>, "
             f"scale={show(self.scale)}, zero_point={show(self.zero_point)}{block})"
         )
 
@@ -230,44 +246,3 @@ def as_operand(value: Any, argument: str) -> Operand:
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
-
-
-def read_block(block: Any) -> int:
-    try:
-        size = operator.index(block)
-    except TypeError:
-        raise TypeError(f"block is {block!r}; give an integer multiple of {BLOCK_UNIT}") from None
-    if not 0 < size <= 1 << 30 or size % BLOCK_UNIT:
-        raise ValueError(f"block is {size}; it must be a positive multiple of {BLOCK_UNIT}, up to 2³⁰")
-    return size
-
-
-def read_scale(scale: Any, argument: str) -> NDArray[np.float32]:
-    """A private float32 copy of finite scales."""
-    with np.errstate(over="ignore"):
-        values = as_array(scale, argument).numpy().astype(np.float32, order="C")
-    finite = np.isfinite(values)
-    if np.count_nonzero(finite) != values.size:
-        raise ValueError(f"{argument} holds {values[~finite][0]}; it must be a finite float32")
-    return values
-
-
-def read_integers(values: Any, argument: str, lowest: int, highest: int, limit: str) -> NDArray[np.int32]:
-    """A private int32 copy of whole numbers from `lowest` to `highest`, which `limit` describes."""
-    if type(values) is int:
-        if lowest <= values <= highest:
-            return np.array(values, np.int32)
-        bad = values
-    else:
-        exact = as_array(values, argument).numpy().astype(np.float64)
-        valid = (exact >= lowest) & (exact <= highest) & (exact == np.floor(exact))
-        if valid.all():
-            return exact.astype(np.int32, order="C")
-        bad = exact[~valid][0]
-    raise ValueError(f"{argument} holds {bad:.12g}; use integers in {limit}, {lowest} to {highest}")
-
-
-def read_zero_point(zero_point: Any, dtype: DType) -> NDArray[np.int32]:
-    if dtype is FLOAT8:
-        return read_integers(zero_point, "zero_point", 0, 0, f"the range that {dtype} allows")
-    return read_integers(zero_point, "zero_point", dtype.lowest, dtype.highest, f"the range of {dtype}")

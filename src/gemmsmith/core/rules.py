@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from .activation import formula_of
 from .arrays import Spec
-from .dtypes import BYTES, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLES, DType, promote
+from .dtypes import BYTES, FLOAT8, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLES, DType, promote
 from .epilogue import Epilogue
 from .options import Options
 from .quantized import Scaling
@@ -49,7 +49,7 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
         raise TypeError(f"a has type {a_type}; a quantised a must be int8 or uint8")
     if a.scaling and a.scaling.block:
         raise ValueError("a has block scales, which only b may have; use quantize_input='block' on a float a")
-    narrow_b = b_type in BYTES or b_type in NIBBLES
+    narrow_b = b_type in BYTES or b_type in NIBBLES or b_type is FLOAT8
     if a.scaling and not narrow_b:
         raise TypeError(f"a is quantised but b is {b_type}; pass a.dequantize(), or quantise b")
     if options.quantize_input and not (a_type in FLOATS and narrow_b):
@@ -57,7 +57,7 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
             "quantize_input needs a float32, float16 or bfloat16 a and a quantised b; "
             f"got {a_type} and {b_type}"
         )
-    blocked = bool(b.scaling and b.scaling.block) or options.quantize_input == "block"
+    blocked = bool(b.scaling and b.scaling.block) or options.quantize_input == "block" or b_type is FLOAT8
     if narrow_b and a_type in FLOATS and not options.quantize_input:
         return Mode.WEIGHTS, FLOAT32, a_type
     if narrow_b and (a_type in FLOATS or a_type in BYTES):

@@ -13,10 +13,10 @@ from ..core import fork
 from ..core.arrays import Array, Kind, Spec, host_array, native_copy
 from ..core.attention import Attention, AttentionExplanation
 from ..core.backend import Purpose, State, Storage
-from ..core.dtypes import DType
 from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
+from ..core.rules import Side
 from ..core.threads import this_thread
 from .attention.plan import explain_attention, plan_attention
 from .gemm.kernel import CpuKernel
@@ -74,13 +74,8 @@ class CpuBackend(CpuTable):
         assert isinstance(storage, Panels)
         return storage.state()
 
-    def restore(
-        self, shape: tuple[int, ...], dtype: DType, block: Any, shifted: bool, state: State
-    ) -> Panels:
-        panels = Panels.restore(shape, dtype, block, *state)
-        if panels.weights.shifted != shifted:
-            raise ValueError("the weights' zero points do not match their description")
-        return panels
+    def restore(self, side: Side, state: State) -> Panels:
+        return Panels.restore(side, *state)
 
     def prefers(self, storage: Storage, fast_math: bool) -> bool:
         assert isinstance(storage, Panels)

@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import host_array
-from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32, DType
+from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32
 from ..core.epilogue import sign_shift
+from ..core.formats import Field
 from ..core.geometry import Access, Frame, Walk
 from ..core.problem import Placed
-from ..core.quantized import Operand, Scaling, read_block
+from ..core.quantized import Operand
+from ..core.rules import Side
+from ..core.scaling import Scaling, format_of
 from ..core.scope import Scope
 from ..core.sizes import ceil_div
 from ..core.terms import TERM_NAMES
@@ -47,7 +50,7 @@ class Panels:
     block: int | None
     data: NDArray[np.uint8]  # [matrix][panel][k / group][column][unit], then `SLACK`
     column_sums: NDArray[np.int64] | None  # of the stored integers, [matrix][padded column]
-    parameters: NDArray[np.uint8] | None  # [matrix][panel][block][record]
+    parameters: NDArray[np.uint8] | None  # [matrix][panel][record], then any order of the rows, as int32
 
     @property
     def layout(self) -> PanelLayout:
@@ -72,28 +75,26 @@ class Panels:
         ].copy()
         if layout.element is BFLOAT16 and dtype is FLOAT32:
             values = values.astype(np.uint32) << 16
-        elif dtype.bits <= 8 and sign_shift(dtype, layout.element):
+        elif not dtype.is_float and dtype.bits <= 8 and sign_shift(dtype, layout.element):
             values = values.view(np.uint8) ^ np.uint8(1 << (dtype.bits - 1))
         return Operand(
             host_array(values.view(dtype.carrier).reshape(self.shape), dtype), self._block_scaling()
         )
 
     def _block_scaling(self) -> Scaling | None:
-        if self.block is None or self.parameters is None:
+        row = self.weights.row
+        if self.block is None or self.parameters is None or row is None:
             return None
-        (count, depth, columns), width = matrices(self.shape), self.layout.width
-        blocks, panels = ceil_div(depth, self.block), ceil_div(columns, width)
-        records = self.parameters.reshape(count, panels, blocks, self.weights.record_bytes)
-
-        def by_column(field: NDArray[Any]) -> NDArray[Any]:
-            logical = field.transpose(0, 2, 1, 3).reshape(count, blocks, panels * width)[..., :columns]
-            return logical.reshape(*self.shape[:-2], blocks, columns).copy()
-
-        scale = by_column(records[..., : 4 * width].view(np.float32))
-        if not self.weights.shifted:
-            return Scaling.of(scale, np.zeros((), np.int32), self.block)
-        zeros = records[..., 4 * width :].view(np.int8 if self.weights.dtype.kind == "signed" else np.uint8)
-        return Scaling.of(scale, by_column(zeros).astype(np.int32), self.block)
+        *batch, depth, columns = self.shape
+        records, order = _records_and_order(self.parameters, self.shape, self.weights, self.block)
+        fields = {}
+        for field in row.fields:
+            entries = _entries_in(records, self.weights, field).transpose(0, 2, 3, 1, 4)
+            count, down, each, panels, width = entries.shape
+            rows = ceil_div(depth, field.span or self.block)
+            values = entries.reshape(count, down * each, panels * width)[:, :rows, :columns]
+            fields[field.name] = values.reshape(*batch, rows, columns).copy()
+        return Scaling.from_fields(row, self.block, fields, order.copy() if row.ordered else None)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         arrays = {"panels": self.data, "column_sums": self.column_sums, "parameters": self.parameters}
@@ -106,15 +107,13 @@ class Panels:
 
     @staticmethod
     def restore(
-        shape: tuple[int, ...],
-        dtype: DType,
-        block: Any,
+        side: Side,
         about: dict[str, Any],
         arrays: dict[str, NDArray[Any]],
     ) -> Panels:
         """Adopt saved arrays without a copy, once it is sure that no kernel could read past them."""
         layout = PanelLayout(BY_NAME[about["element"]], about["width"], about["group"], about["depth_unit"])
-        element = layout.element
+        (shape, _, dtype, *_), element = side.spec, layout.element
         sizes_valid = all(
             type(size) is int and 0 < size <= 1024 and size & (size - 1) == 0 for size in layout[1:]
         )
@@ -127,11 +126,11 @@ class Panels:
             or not (same_size or (element, dtype) == (BFLOAT16, FLOAT32))
         ):
             raise ValueError(f"{dtype} weights cannot be stored as {layout}")
-        block = None if block is None else read_block(block)
-        weights = Format(layout, dtype, block is not None, bool(about["shifted"]))
-        if about["panel_bytes"] != layout.panel_bytes(matrices(shape)[1]) or (
-            weights.record_bytes and dtype.bits > 8
-        ):
+        block = side.scaling.block if side.scaling else None
+        weights = Format(layout, dtype, format_of(dtype, side.scaling))
+        if weights.shifted != about["shifted"]:
+            raise ValueError("the weights' zero points do not match their description")
+        if about["panel_bytes"] != layout.panel_bytes(matrices(shape)[1]):
             raise ValueError("the panels' description does not match the weights' shape and type")
         found: list[Any] = []
         for name, size in zip(
@@ -144,6 +143,10 @@ class Panels:
                     f"the weights' {name} hold {array.size} of {array.dtype}, where {size} are needed"
                 )
             found.append(array)
+        if weights.row and weights.row.ordered:
+            _, order = _records_and_order(found[-1], shape, weights, block)
+            if len(shape) != 2 or not np.array_equal(np.sort(order), np.arange(shape[0])):
+                raise ValueError("the order of the weights' rows does not hold each of them once")
         return Panels(shape, weights, block, *found)
 
 
@@ -154,37 +157,63 @@ def _sizes(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[
     return (
         panels * layout.panel_bytes(depth) + SLACK,
         # The output stage reads whole vectors of them.
-        panels * layout.width + 16 if layout.element.bits <= 8 and block is None else None,
-        panels * (ceil_div(depth, block) if block else 1) * weights.record_bytes
-        if weights.record_bytes
+        panels * layout.width + 16 if _has_column_sums(layout, block) else None,
+        math.prod(_records_shape(shape, weights, block)) + 4 * depth * weights.row.ordered
+        if weights.row and weights.record_bytes
         else None,
     )
 
 
+def _has_column_sums(layout: PanelLayout, block: int | None) -> bool:
+    return layout.element.bits <= 8 and not layout.element.is_float and block is None
+
+
+def _records_shape(shape: tuple[int, ...], weights: Format, block: int | None) -> tuple[int, ...]:
+    count, depth, columns = matrices(shape)
+    down = ceil_div(depth, weights.record_span(block)) if block else 1
+    return count, ceil_div(columns, weights.layout.width), down, weights.record_bytes
+
+
+def _records_and_order(
+    parameters: NDArray[np.uint8], shape: tuple[int, ...], weights: Format, block: int | None
+) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
+    size = math.prod(records := _records_shape(shape, weights, block))
+    return parameters[:size].reshape(records), parameters[size:].view(np.int32)
+
+
+def _entries_in(records: NDArray[np.uint8], weights: Format, field: Field) -> NDArray[Any]:
+    """A view of one field, as [matrix][panel][record][entry][column]."""
+    start, shape = weights.place_of(field), (weights.entries(field), weights.layout.width)
+    entries = records[..., start : start + math.prod(shape) * field.carrier.itemsize].view(field.carrier)
+    return entries.reshape(*records.shape[:-1], *shape)
+
+
 def parameter_records(weights: Format, scaling: Scaling, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Block scales and zero points, arranged as `Format` describes."""
+    """The format's fields, arranged as `Format` describes."""
     (count, depth, columns), width = matrices(shape), weights.layout.width
-    blocks, panels = ceil_div(depth, scaling.block) if scaling.block else 1, ceil_div(columns, width)
-    records = np.zeros((count, panels, blocks, weights.record_bytes), np.uint8)
+    parameters = zeroed_for_weights(_sizes(shape, weights, scaling.block)[2] or 0)
+    records, order = _records_and_order(parameters, shape, weights, scaling.block)
+    order[:] = 0 if scaling.order is None else scaling.order
     whole, rest = divmod(columns, width)
-
-    def fill(field: NDArray[Any], values: NDArray[Any]) -> None:
-        logical = np.broadcast_to(values, (*shape[:-2], blocks, columns)).reshape(count, blocks, columns)
-        by_block = field.transpose(0, 2, 1, 3)
-        by_block[:, :, :whole] = logical[..., : whole * width].reshape(count, blocks, whole, width)
-        by_block[:, :, whole:, :rest] = logical[:, :, None, whole * width :]
-
-    if weights.scaled:
-        fill(records[..., : 4 * width].view(np.float32), scaling.scale)
-    if weights.shifted:
-        fill(records[..., 4 * width * weights.scaled :], scaling.zero_point)
-    return records.reshape(-1)
+    for field in weights.fields:
+        target = _entries_in(records, weights, field).transpose(0, 2, 3, 1, 4)
+        _, down, each, _, _ = target.shape
+        rows = ceil_div(depth, field.span or scaling.block) if scaling.block else 1
+        values: NDArray[Any] = np.broadcast_to(scaling.entries(field), (*shape[:-2], rows, columns)).reshape(
+            count, rows, columns
+        )
+        if rows < down * each:  # K ends in the first of a record's two short blocks
+            values = np.pad(values, ((0, 0), (0, down * each - rows), (0, 0)))
+        values = values.reshape(count, down, each, columns)
+        target[..., :whole, :] = values[..., : whole * width].reshape(count, down, each, whole, width)
+        target[..., whole:, :rest] = values[..., None, whole * width :]
+    return parameters
 
 
 def pack_panels(b: Operand, layout: PanelLayout, isa: Isa, driver_isa: Isa, threads: Threads) -> Panels:
     spec, scaling = b.spec, b.scaling
     block = scaling.block if scaling else None
-    weights = Format(layout, spec.dtype, block is not None, scaling is not None and scaling.shifted)
+    weights = Format(layout, spec.dtype, format_of(spec.dtype, scaling))
     count, depth, columns = matrices(spec.shape)
     size, sums_size, _ = _sizes(spec.shape, weights, block)
     data = zeroed_for_weights(size)

@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Spec, dense_strides, host_array
 from ..core.backend import Backend, Purpose, State, Storage, is_host, table_of
-from ..core.dtypes import as_dtype
+from ..core.dtypes import DType, as_dtype
+from ..core.errors import UnsupportedError
+from ..core.formats import BLOCK_UNIT, FORMATS, read_format
 from ..core.problem import check_weights
-from ..core.quantized import Operand, Quantized, Scaling, as_operand
+from ..core.quantized import Operand, Quantized, as_operand, quantized_result
 from ..core.rules import Side
+from ..core.scaling import Scaling, read_block
 from ..core.selection import find_kernel
 from .devices import canonical_name, devices, find_backend
 
@@ -34,7 +37,8 @@ class Packed:
         scaling = side.scaling
         if scaling is not None and scaling.block:
             # The storage holds the block parameters; only their presence matters outside it.
-            scaling = Scaling.of(np.ones((), np.float32), np.array(scaling.shifted, np.int32), scaling.block)
+            zero_point = np.array(scaling.shifted, np.int32)
+            scaling = Scaling.of(np.ones((), np.float32), zero_point, scaling.block, scaling.format)
         self._side = Side(Spec(shape, strides, dtype), scaling)
         self._storage = storage
         self._backend = backend
@@ -65,7 +69,7 @@ class Packed:
         array, scaling = self._operand()
         if scaling is None:
             return array.numpy()
-        return Quantized(array.numpy(), scaling.scale, scaling.zero_point, block=scaling.block)
+        return quantized_result(array.numpy(), scaling)
 
     def _is_on(self, device: Any) -> bool:
         """Whether `device` names these weights' place; None, and the bare family, do."""
@@ -89,6 +93,7 @@ class Packed:
             **about,
             "fast_math": self._fast_math,
             "block": scaling and scaling.block,
+            "format": scaling and scaling.format and scaling.format.described(),
             "panels": panels,
         }, arrays
 
@@ -100,20 +105,14 @@ class Packed:
             raise ValueError(f"the weights' shape {shape} is not a shape")
         fast_math, device = bool(about["fast_math"]), about["device"]
         if about["panels"] is None:
-            data = arrays["data"].view(dtype.numpy).reshape(shape)
+            operand = _with_parameters(
+                arrays["data"].view(dtype.numpy).reshape(shape), about["block"], arrays
+            )
         else:
-            # This stands in for the data while the parameters are checked.
-            data = np.broadcast_to(np.zeros((), dtype.numpy), shape)
-        weights: Any = data
-        if "scale" in arrays or about["block"] is not None:
-            weights = Quantized(data, arrays["scale"], arrays["zero_point"], block=about["block"])
-        operand = as_operand(weights, "b")
-        if about["panels"] is not None:
-            side = Side(operand.spec, operand.scaling)
+            side, host = _side_of_panels(shape, dtype, about, arrays), find_backend("cpu", {})
             check_weights(side)
-            host, shifted = find_backend("cpu", {}), bool(side.scaling and side.scaling.shifted)
             assert is_host(host)
-            panels = host.restore(shape, dtype, about["block"], shifted, (about["panels"], arrays))
+            panels = host.restore(side, (about["panels"], arrays))
             saved = Packed(side, panels, host, fast_math)
             if host.prefers(panels, fast_math):
                 return saved
@@ -135,6 +134,29 @@ class Packed:
         return f"Packed({self._side.spec.dtype} {self.shape} on {self.device}, {self.nbytes:,} bytes)"
 
 
+def _with_parameters(data: NDArray[Any], block: Any, arrays: dict[str, NDArray[Any]]) -> Operand:
+    if "scale" in arrays or block is not None:
+        return as_operand(Quantized(data, arrays["scale"], arrays["zero_point"], block=block), "b")
+    return as_operand(data, "b")
+
+
+def _side_of_panels(
+    shape: tuple[int, ...], dtype: DType, about: dict[str, Any], arrays: dict[str, NDArray[Any]]
+) -> Side:
+    stand_in = np.broadcast_to(np.zeros((), dtype.numpy), shape)  # for the data, while parameters are checked
+    array, scaling = _with_parameters(stand_in, None if about["block"] is None else BLOCK_UNIT, arrays)
+    if scaling is None or scaling.block is None:
+        return Side(array.spec, scaling)
+    block = read_block(about["block"], may_be_short=True)
+    # Without a format, as in every file of version 1, block scales are float32.
+    format = read_format(about["format"], block) if about.get("format") else None
+    if dtype.name not in FORMATS or (format.dtype is not dtype if format else block % BLOCK_UNIT):
+        raise ValueError(f"{dtype} weights cannot have the format {format} and block={block}")
+    if format and format.source and shape[-2] % format.source.values:
+        raise ValueError(f"{format} weights cannot have K = {shape[-2]}")
+    return Side(array.spec, Scaling.of(scaling.scale, scaling.zero_point, block, format))
+
+
 def pack(b: Any, *, fast_math: bool = False, device: Any = None) -> Packed:
     """Pack `b` once, for any number of products. With `fast_math`, float32 may be rounded to bfloat16."""
     return pack_for(b, bool(fast_math), device, None)
@@ -152,6 +174,10 @@ def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed
 def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | None = None) -> Packed:
     side = Side(b.spec, b.scaling)
     check_weights(side)
+    if b.scaling and b.scaling.format and not (b.scaling.format.plain or is_host(backend)):
+        raise UnsupportedError(
+            f"b has the format {b.scaling.format}, which {backend.device} has no kernel for; use device='cpu'"
+        )
     purpose = Purpose(fast_math, None if kernel is None else find_kernel(table_of(backend), kernel))
     return Packed(side, backend.pack(b, purpose), backend, fast_math)
 

@@ -1,6 +1,6 @@
 """Layers in safetensors files.
 
-Format 1 has three entries in the file's metadata: "format" is "gemmsmith", "format_version" is "1", and
+A file has three entries in its metadata: "format" is "gemmsmith", "format_version" is "2" (or "1"), and
 "layers" is a JSON list with, for each layer, its name (null in a file of one layer), its kind, its settings,
 and which of the file's tensors holds each of its arrays.
 """
@@ -21,7 +21,7 @@ from .packed import Packed
 Saveable = Gemm | Conv2d | Packed
 
 _FORMAT = "gemmsmith"
-_VERSION = 1
+_VERSION = 2  # it only adds settings to version 1, so one reader serves both
 _KINDS: dict[str, type[Gemm] | type[Conv2d] | type[Packed]] = {
     "Gemm": Gemm,
     "Conv2d": Conv2d,
@@ -68,9 +68,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     if file.metadata.get("format") != _FORMAT:
         raise ValueError(f"{file.path} is a safetensors file, but not one that gs.save wrote")
     version = file.metadata.get("format_version")
-    if version != str(_VERSION):
+    if version not in [str(known) for known in range(1, _VERSION + 1)]:
         raise ValueError(
-            f"{file.path} has format version {version}, and this release reads version {_VERSION}; "
+            f"{file.path} has format version {version}, and this release reads up to version {_VERSION}; "
             "if the file is newer, upgrade gemmsmith"
         )
     layers = {}

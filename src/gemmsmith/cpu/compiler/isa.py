@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...core.dtypes import DType
-from .ir import Value
+from .ir import Value, constant, select
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,16 @@ class Isa:
     def exp2(self, x: Value, of_fraction: Callable[[Value], Value]) -> Value | None:
         """2^x from a function for [−½, ½], where instructions split off and apply the whole power."""
         return None
+
+    def look_up_bytes(self, indices: Value, table: Sequence[int]) -> Value:
+        """The one of 16 bytes that each byte of `indices` selects."""
+        choices = [constant(indices.type, entry) for entry in table]
+        for bit in (1, 2, 4, 8):
+            odd = indices & bit != 0
+            choices = [
+                select(odd, second, first) for first, second in zip(choices[::2], choices[1::2], strict=True)
+            ]
+        return choices[0]
 
     def pin(self, value: Value) -> Value:
         """Hold a running sum in its register. LLVM would reassociate integer additions, and then spill."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from ...core.dtypes import BFLOAT16, FLOAT16, DType
+from ...core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
 from .ir import (
     F16,
     F32,
+    I8,
+    I16,
     I32,
     U16,
     U32,
@@ -95,7 +97,7 @@ def _store_by_halves(address: Value, value: Value, count: Value) -> None:
 
 def storage_type(dtype: DType) -> Type:
     """How generated code holds an element: 16-bit floats as their bits, so LLVM never emulates them."""
-    return U16 if dtype in (FLOAT16, BFLOAT16) else type_of(dtype)
+    return Type("unsigned", dtype.bits) if dtype.is_float and dtype.bits < 32 else type_of(dtype)
 
 
 def in_order(value: Value, swapped: bool) -> Value:
@@ -111,6 +113,10 @@ def convert(isa: Isa, value: Value, source: DType, target: DType) -> Value:
         return value
     if source.bits == 4:  # the upper half of the byte means nothing
         value = (value << 4) >> 4
+    elif source is FLOAT8:
+        # As float16 it is 256 times too small. The carry out of NaN's ones completes the exponent.
+        half = value.view(I8).to(I16) << 7
+        value = convert(isa, (half ^ ((half + 0x80) & 0x4000)).view(U16), FLOAT16, FLOAT32) * 256.0
     elif source is BFLOAT16:
         value = (value.to(U32) << 16).view(F32)
     elif source is FLOAT16:

@@ -1,20 +1,26 @@
-"""Products of an A quantised in blocks: integer sums over each 32 values of k, then scaled in float32."""
+"""Products of an A quantised in blocks: integer sums over each block of k, then scaled in float32."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from ...core.dtypes import DType
-from ...core.epilogue import sign_shift
-from ...core.quantized import BLOCK_UNIT
+from ...core.formats import BLOCK_UNIT
 from ..compiler.ir import F32, I8, I32, Type, Value, Variable, constant, intrinsic, shuffle, stack
 from .layout import Format
-from .multipliers import Multiplier, nibble_plane, outer_product, unit_type
+from .multipliers import Multiplier, level_bytes, outer_product, unit_type
 from .tile import Sums, Tile
 
-# A staged block: 32 int8 from −127 to 127, their float32 scale, and their sum times `sum_factor` as int32.
-SCALE_AT, SUM_AT, BLOCK_BYTES = BLOCK_UNIT, BLOCK_UNIT + 4, BLOCK_UNIT + 8
+# A staged block: 32 int8 from −127 to 127, their float32 scale, and one or two `BlockSums`.
+SCALE_AT, SUMS_AT, BLOCK_BYTES = BLOCK_UNIT, BLOCK_UNIT + 4, BLOCK_UNIT + 12
+
+
+class BlockSums(NamedTuple):
+    """The sums of a staged block's values, with which a kernel adds what is constant in a block of B."""
+
+    length: int  # of each
+    factor: int  # where the constant is the same in every column, staging multiplies it in
+    real: bool  # float32, rather than int32
 
 
 @dataclass(frozen=True)
@@ -31,23 +37,32 @@ class BlockProducts(Multiplier):
         return 1
 
     def widening_cycles(self, weights: Format) -> float:
-        return 0.75 * self.cycles if weights.layout.element.bits == 4 else 0.0
+        row = weights.row
+        assert row is not None
+        steps = 0.75 * (row.dtype.bits == 4) + 1.0 * bool(row.high) + 0.5 * row.looks_up
+        return (steps + 0.1 * len(row.fields)) * self.cycles
 
-    def operand_type(self, weights: Format) -> DType:
-        """What `widen` yields; only its sign and width matter."""
-        return weights.layout.element
+    def lift(self, weights: Format) -> int:
+        """What is added to the levels, to bring them into the bytes that `multiply_add` takes: here int8."""
+        lowest, highest = weights.extremes
+        return -lowest if highest - lowest < 128 else min(127 - highest, 0)
 
-    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
-        if weights.layout.element.bits == 4:
-            return nibble_plane(units, part)
-        return units if self.operand_type(weights) is weights.layout.element else units ^ 0x80808080
+    def block_sums(self, weights: Format) -> BlockSums:
+        assert weights.row is not None
+        length = min(weights.row.block or BLOCK_UNIT, BLOCK_UNIT)
+        if weights.row.offset or weights.row.fractional:
+            return BlockSums(length, 1, True)
+        return BlockSums(length, -1 if weights.shifted else -self.lift(weights), False)
 
-    def sum_factor(self, weights: Format) -> int:
-        """Where every zero point is the same, staging multiplies it in, once for all the columns."""
-        return -1 if weights.shifted else -sign_shift(weights.dtype, self.operand_type(weights))
+    def for_weights(self, weights: Format) -> BlockProducts:
+        """The variant that multiplies, where the range of the levels allows a choice."""
+        return self
+
+    def run(self, weights: Format) -> int:
+        """The most values of k whose products may be summed in `partial_type`."""
+        return BLOCK_UNIT
 
     def partial_type(self) -> Type:
-        """The element in which `multiply_add` sums one block."""
         return I32
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
@@ -56,71 +71,131 @@ class BlockProducts(Multiplier):
             total = total + shuffle(products, None, range(first, 4 * self.lanes, 4))
         return total
 
-    def block_sums(self, partial: Value) -> Value:
-        return partial
+    def add_run(self, total: Value, partial: Value) -> Value:
+        """For a `partial_type` other than int32."""
+        raise NotImplementedError
 
     def zero_point_term(self, negated_sum: Value, zeros: Value) -> Value:
         """The product of two vectors of int32 whose values fit int16."""
         product: Value = negated_sum * zeros
         return product
 
+    def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
+        return level_bytes(self.isa, units, weights, part, self.lift(weights))
+
     def multiply_tile(self, tile: Tile) -> Sums:
-        weights, parameters = tile.reading.weights, tile.parameters
-        group, vector_type = weights.layout.group, F32 * self.lanes
-        shift = sign_shift(weights.dtype, self.operand_type(weights))
+        return _BlockTile(self.for_weights(tile.reading.weights), tile).multiply()
+
+
+class _BlockTile:
+    def __init__(self, multiplier: BlockProducts, tile: Tile) -> None:
+        self._multiplier, self._tile, self._weights = multiplier, tile, tile.reading.weights
+        self._sums, self._lift = multiplier.block_sums(self._weights), multiplier.lift(self._weights)
+        self._lanes, self._rows, self._vectors = multiplier.lanes, range(tile.rows), range(tile.vectors)
         # The float sums change once a block, so a large tile leaves the registers to the integer ones.
-        crowded = 2 * tile.rows * tile.vectors + min(tile.rows, tile.vectors) + 4 > self.isa.registers
-        memory = stack(tile.rows * tile.vectors * vector_type.size)
+        needed = 2 * tile.rows * tile.vectors + min(tile.rows, tile.vectors) + 4
+        self._crowded = needed > multiplier.isa.registers
+
+    def multiply(self) -> Sums:
+        tile, type = self._tile, F32 * self._lanes
+        memory = stack(tile.rows * tile.vectors * type.size)
         places = [
-            [memory + (row * tile.vectors + v) * vector_type.size for v in range(tile.vectors)]
-            for row in range(tile.rows)
+            [memory + (row * tile.vectors + v) * type.size for v in self._vectors] for row in self._rows
         ]
         for place in (place for row in places for place in row):
-            place.store(constant(vector_type, 0))
+            place.store(constant(type, 0))
         block_start = Variable(0)
 
         def multiply_block(k: Value) -> None:
-            blocks = [tile.a(row) + block_start.value for row in range(tile.rows)]
-
-            def correction(row: int, vector: int) -> Value:
-                if not (weights.shifted or shift):
-                    return constant(I32 * self.lanes, 0)
-                term: Value = (blocks[row] + SUM_AT).load(I32).splat(self.lanes)
-                if parameters and weights.shifted:
-                    return self.zero_point_term(term, parameters.zeros(vector) + shift)
-                return term
-
-            # Sums of int32 can start from the zero points' correction, which saves adding it.
-            early = self.partial_type() is I32
-            zero = constant(I32 * self.lanes, 0).view(self.partial_type())
-            partial = [
-                [Variable(correction(row, vector) if early else zero) for vector in range(tile.vectors)]
-                for row in range(tile.rows)
-            ]
-            readers = [self.read_row(block, BLOCK_UNIT) for block in blocks]
-            for offset in range(0, BLOCK_UNIT, self.depth):
-
-                def b(vector: int, offset: int = offset) -> Value:
-                    units = tile.load_b(
-                        vector, k + (offset - offset % group), unit_type(weights.layout), crowded
-                    )
-                    return self.widen(units, weights, offset % group // self.depth, None)
-
-                def a(row: int, offset: int = offset) -> Value:
-                    return readers[row](offset)
-
-                outer_product(partial, a, b, self.multiply_add, self.a_by_lane)
-            for vector in range(tile.vectors):
-                for row, block in enumerate(blocks):
-                    exact = self.block_sums(partial[row][vector].value)
-                    real = (exact if early else exact + correction(row, vector)).to(F32)
-                    if parameters and weights.scaled:
-                        real = real * parameters.scales(vector)
-                    total = places[row][vector].load(vector_type, again=crowded)
-                    places[row][vector].store(intrinsic("fmuladd", real, (block + SCALE_AT).load(F32), total))
+            blocks = [tile.a(row) + block_start.value for row in self._rows]
+            reals: dict[tuple[int, int], Value] = {}
+            for start in range(0, BLOCK_UNIT, self._sums.length):
+                exact = self._exact_sums(blocks, k, start)
+                for vector in self._vectors:
+                    for row, block in enumerate(blocks):
+                        earlier = reals.get((row, vector))
+                        real = reals[row, vector] = self._real(
+                            exact[row][vector], block, vector, start, earlier
+                        )
+                        if start + self._sums.length == BLOCK_UNIT:
+                            total = places[row][vector].load(type, again=self._crowded)
+                            places[row][vector].store(
+                                intrinsic("fmuladd", real, (block + SCALE_AT).load(F32), total)
+                            )
             block_start.add(BLOCK_BYTES)
-            if parameters:
-                parameters.advance()
+            if tile.parameters:
+                tile.parameters.advance()
 
         tile.along_k(BLOCK_UNIT, 1, multiply_block)
-        return [[Variable(place.load(vector_type)) for place in row] for row in places]
+        return [[Variable(place.load(type)) for place in row] for row in places]
+
+    def _sum_of_a(self, block: Value, start: int) -> Value:
+        address: Value = block + (SUMS_AT + 4 * (start // self._sums.length))
+        return address.load(F32 if self._sums.real else I32).splat(self._lanes)
+
+    def _correction(self, block: Value, vector: int, start: int) -> Value:
+        """What takes the lift and whole zero points out of the sums."""
+        if self._sums.real or not self._sums.factor:
+            return constant(I32 * self._lanes, 0)
+        term, parameters = self._sum_of_a(block, start), self._tile.parameters
+        if parameters and self._weights.shifted:
+            return self._multiplier.zero_point_term(term, parameters.zeros(vector, start) + self._lift)
+        return term
+
+    def _exact_sums(self, blocks: list[Value], k: Value, start: int) -> list[list[Value]]:
+        multiplier, stop = self._multiplier, start + self._sums.length
+
+        def corrections() -> list[list[Value]]:
+            return [[self._correction(block, v, start) for v in self._vectors] for block in blocks]
+
+        if multiplier.partial_type() is I32:  # starting from the correction saves adding it
+            return self._add_products(corrections(), blocks, k, range(start, stop, multiplier.depth))
+        run, totals = min(multiplier.run(self._weights), self._sums.length), None
+        zeros = [[constant(I32 * self._lanes, 0).view(multiplier.partial_type())] * len(self._vectors)] * len(
+            blocks
+        )
+        for first in range(start, stop, run):
+            partial = self._add_products(zeros, blocks, k, range(first, first + run, multiplier.depth))
+            rows = zip(totals or corrections(), partial, strict=True)
+            totals = [list(map(multiplier.add_run, *row)) for row in rows]
+        assert totals is not None
+        return totals
+
+    def _add_products(
+        self, initial: list[list[Value]], blocks: list[Value], k: Value, offsets: range
+    ) -> list[list[Value]]:
+        multiplier, tile, weights = self._multiplier, self._tile, self._weights
+        sums, group = [list(map(Variable, row)) for row in initial], weights.layout.group
+        readers = [multiplier.read_row(block, BLOCK_UNIT) for block in blocks]
+        held: dict[tuple[int, int], Value] = {}
+        for offset in offsets:
+
+            def b(vector: int, offset: int = offset) -> Value:
+                place = vector, offset - offset % group
+                if self._crowded or place not in held:
+                    held[place] = tile.load_b(vector, k + place[1], unit_type(weights.layout), self._crowded)
+                levels = multiplier.widen(held[place], weights, offset % group // multiplier.depth, None)
+                if tile.parameters and weights.row and weights.row.high:
+                    levels |= tile.parameters.high_bits(vector, offset)
+                return levels
+
+            def a(row: int, offset: int = offset) -> Value:
+                return readers[row](offset)
+
+            outer_product(sums, a, b, multiplier.multiply_add, multiplier.a_by_lane)
+        return [[total.value for total in row] for row in sums]
+
+    def _real(self, exact: Value, block: Value, vector: int, start: int, earlier: Value | None) -> Value:
+        """In units of A's scale, and added to the `earlier` part of its block."""
+        parameters, row, real = self._tile.parameters, self._weights.row, exact.to(F32)
+        if not (parameters and row and row.scale):
+            return real
+        if row.fractional:
+            zeros = -self._lift - parameters.zeros(vector, start)
+            real = intrinsic("fmuladd", zeros, self._sum_of_a(block, start), real)
+        scales = parameters.scales(vector, start)
+        real = real * scales if earlier is None else intrinsic("fmuladd", real, scales, earlier)
+        if row.offset:
+            assert not self._lift
+            real = intrinsic("fmuladd", parameters.offsets(vector, start), self._sum_of_a(block, start), real)
+        return real

@@ -10,6 +10,7 @@ from ...core import dtypes
 from ...core.dtypes import (
     BFLOAT16,
     BYTES,
+    FLOAT8,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -20,9 +21,9 @@ from ...core.dtypes import (
     UINT4,
     DType,
 )
+from ...core.formats import BLOCK_UNIT
 from ...core.kernel import FORMULA, Capability, Kernel, Requirement, Types
 from ...core.problem import Problem
-from ...core.quantized import BLOCK_UNIT
 from ...core.rules import Mode
 from ..compiler.isa import Isa
 from .layout import PanelLayout
@@ -200,14 +201,32 @@ def quantized_weights(multiplier: Multiplier, layout: PanelLayout) -> Family:
     """8- or 4-bit weights widened to float32. A quantised `a` against block scales is widened too."""
     weights, sums = _narrow_types(layout), _only(FLOAT32)
     types = (Types(Mode.WEIGHTS, FLOATS, weights, sums), Types(Mode.BLOCKS, BYTES, weights, sums))
-    capabilities = frozenset({Capability.ZERO_POINTS, Capability.BLOCK_SCALES})
+    capabilities = frozenset({Capability.ZERO_POINTS, Capability.BLOCK_SCALES, Capability.FORMATS})
     family = Family(f"f32s{layout.element.bits}", multiplier, layout, types, weights, capabilities)
     if not isinstance(multiplier, BlockwiseMultiplyAdd):
         return family
-    requirement = Requirement("block scales", lambda problem: problem.block is not None)
+    requirement = Requirement(
+        "block scales without offsets", lambda p: bool(p.block and p.format and not p.format.offset)
+    )
     return family._replace(
         tag=f"{family.tag}b", requirements=(requirement,), arithmetic="multiply-add by blocks"
     )
+
+
+_WHOLE_BLOCKS = Requirement(
+    f"a multiple of {BLOCK_UNIT} channels",
+    lambda p: p.image is None or not p.quantize_input or p.image.shape[-1] % BLOCK_UNIT == 0,
+)
+
+
+def float8_weights(multiplier: Multiplier) -> Family:
+    """Widened to float32. What follows a panel could be NaN, so K is padded to a whole block."""
+    weights, sums = _only(FLOAT8), _only(FLOAT32)
+    types = (Types(Mode.WEIGHTS, FLOATS, weights, sums), Types(Mode.BLOCKS, FLOATS | BYTES, weights, sums))
+    capabilities = {Capability.ZERO_POINTS, Capability.BLOCK_SCALES}
+    capabilities |= {Capability.QUANTIZE_BLOCKS, Capability.QUANTIZE_ROWS}
+    layout = PanelLayout(FLOAT8, multiplier.lanes, 1, BLOCK_UNIT)
+    return Family("f32f8", multiplier, layout, types, weights, frozenset(capabilities), (_WHOLE_BLOCKS,))
 
 
 def exact_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
@@ -226,15 +245,14 @@ def block_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     capabilities = {
         Capability.ZERO_POINTS,
         Capability.BLOCK_SCALES,
+        Capability.FORMATS,
         Capability.QUANTIZE_BLOCKS,
         Capability.QUANTIZE_ROWS,
     }
-    whole_blocks = Requirement(
-        f"a multiple of {BLOCK_UNIT} channels",
-        lambda problem: problem.image is None or problem.image.shape[-1] % BLOCK_UNIT == 0,
-    )
     tag = f"q8s{layout.element.bits}"
-    return Family(tag, multiplier, layout, types, weights, frozenset(capabilities), (whole_blocks,), "blocks")
+    return Family(
+        tag, multiplier, layout, types, weights, frozenset(capabilities), (_WHOLE_BLOCKS,), "blocks"
+    )
 
 
 def multiply_add(isa: Isa, sums: DType = FLOAT32, cycles: float = 0.5) -> MultiplyAdd:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...core.dtypes import DType
+from ...core.formats import BLOCK_UNIT, Field, WeightFormat
 from ...core.sizes import round_up
 from ..host.memory import CACHE_LINE
 
@@ -50,15 +51,46 @@ class PanelLayout(NamedTuple):
 class Format(NamedTuple):
     """Stored weights, and what a kernel must do to them besides widening.
 
-    The parameters lie apart from the data, in one record per panel and block of K: `width` float32 scales if
-    `scaled`, then `width` zero points of one byte, in `dtype`'s own sign, if `shifted`.
+    The fields of `row` lie apart from the data, in one record for each panel and `record_span` values of k. A
+    record has one field after another, and each entry of a field is a vector of `width`.
     """
 
     layout: PanelLayout
     dtype: DType  # before packing, which may have flipped the top bit to change the sign
-    scaled: bool = False
-    shifted: bool = False
+    row: WeightFormat | None = None  # None if the kernel takes the stored values as they are
+
+    @property
+    def scaled(self) -> bool:
+        return bool(self.row and self.row.scale)
+
+    @property
+    def shifted(self) -> bool:
+        return bool(self.row and self.row.zero)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.row.fields if self.row else ()
+
+    @property
+    def extremes(self) -> tuple[int, int]:
+        """The lowest and the highest level."""
+        assert self.row is not None
+        return min(self.row.levels), max(self.row.levels)
+
+    def record_span(self, block: int) -> int:
+        """`block`, if the format leaves that to the caller."""
+        longest = max((field.span for field in self.fields), default=0)
+        return max(longest, BLOCK_UNIT) if longest else block
+
+    def entries(self, field: Field) -> int:
+        """In one record."""
+        return self.record_span(0) // field.span if field.span else 1
+
+    def place_of(self, field: Field | None) -> int:
+        """Its distance in bytes from the start of a record; None stands for the end."""
+        earlier = self.fields[: self.fields.index(field)] if field else self.fields
+        return self.layout.width * sum(self.entries(each) * each.carrier.itemsize for each in earlier)
 
     @property
     def record_bytes(self) -> int:
-        return self.layout.width * (4 * self.scaled + self.shifted)
+        return self.place_of(None)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...core.dtypes import BFLOAT16, DType
-from ...core.quantized import BLOCK_UNIT
+from ...core.epilogue import sign_shift
+from ...core.formats import BLOCK_UNIT
 from ..compiler.ir import (
     F32,
+    I8,
     I32,
     U16,
     U32,
@@ -28,7 +30,8 @@ from ..compiler.vectors import convert, storage_type
 from ..host.memory import CACHE_LINE
 from .interleave_a import Interleaving
 from .layout import Format, PanelLayout
-from .tile import Parameters, Sums, Tile
+from .parameters import Parameters
+from .tile import Sums, Tile
 
 
 @dataclass(frozen=True)
@@ -163,8 +166,10 @@ class Multiplier:
         zero = constant((element or type_of(self.sums)) * self.lanes, 0)
         return [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
-    def multiply_run(self, tile: Tile, sums: Sums, k: Value, count: int, scaled: bool = False) -> None:
-        """Add `count` values of k into `sums`."""
+    def multiply_run(
+        self, tile: Tile, sums: Sums, k: Value, count: int, scaled: bool = False, start: int = 0
+    ) -> None:
+        """Add the values of k from `start` up to `count` into `sums`."""
         weights = tile.reading.weights
         group = weights.layout.group
         # A tall tile has no registers to spare for stored units, so it reads them again for each part.
@@ -173,14 +178,14 @@ class Multiplier:
         again = (group > self.depth or self.a_by_lane) and needed > self.isa.registers
         held: dict[tuple[int, int], Value] = {}
         readers = [self.read_row(tile.a(row) + k * self.a.itemsize, count) for row in range(tile.rows)]
-        for offset in range(0, count, self.depth):
+        for offset in range(start, count, self.depth):
 
             def b(vector: int, offset: int = offset) -> Value:
-                place, part = (vector, offset - offset % group), offset % group // self.depth
+                place = vector, offset - offset % group
                 if again or place not in held:
                     units = tile.load_b(vector, k + place[1], unit_type(weights.layout), again)
                     held[place] = self.prepare(units, weights)
-                return self.operand(held[place], weights, part, tile.parameters, vector, scaled)
+                return self.operand(held[place], weights, offset, tile.parameters, vector, scaled)
 
             def a(row: int, offset: int = offset) -> Value:
                 return readers[row](offset)
@@ -191,14 +196,13 @@ class Multiplier:
         self,
         units: Value,
         weights: Format,
-        part: int,
+        offset: int,
         parameters: Parameters | None,
         vector: int,
         scaled: bool,
     ) -> Value:
-        zeros = parameters.zeros(vector) if parameters and weights.shifted else None
-        widened = self.widen(units, weights, part, zeros)
-        return widened * parameters.scales(vector) if parameters and scaled else widened
+        """The weights at `offset` within a step, from the units that hold them."""
+        return self.widen(units, weights, offset % weights.layout.group // self.depth, None)
 
 
 def unit_type(layout: PanelLayout) -> Type:
@@ -236,6 +240,23 @@ def nibble_plane(units: Value, plane: int) -> Value:
     return nibbles
 
 
+def level_bytes(isa: Isa, units: Value, weights: Format, plane: int, lift: int) -> Value:
+    """Levels plus `lift`, one to a byte, but for any high bits. A code is its level less the lowest."""
+    if weights.layout.element.bits == 8:
+        return units if lift == sign_shift(weights.dtype, weights.layout.element) else units ^ 0x80808080
+    codes = nibble_plane(units, plane)
+    if weights.row and weights.row.looks_up:
+        return isa.look_up_bytes(codes.view(I8), [level + lift for level in weights.row.levels]).view(
+            codes.type
+        )
+    return codes
+
+
+def _signed_field(words: Value, position: int, bits: int) -> Value:
+    field: Value = (words.view(I32) << (32 - bits - position)) >> (32 - bits)
+    return field
+
+
 @dataclass(frozen=True)
 class MultiplyAdd(Multiplier):
     """One product per lane, for floats and for integers that wrap. It widens every kind of stored weight."""
@@ -249,9 +270,10 @@ class MultiplyAdd(Multiplier):
         return intrinsic("fmuladd", a, b, total) if self.sums.is_float else self.isa.pin(total + a * b)
 
     def widening_cycles(self, weights: Format) -> float:
-        element = weights.layout.element
-        steps = 0 if element is self.b else 3 if not element.is_float else 0.1 if self.spare_pipes else 1
-        return (steps + weights.scaled + weights.shifted) * self.cycles * self.isa.simple_cost
+        element, row = weights.layout.element, weights.row
+        steps = 0 if element is self.b else 3 if element.bits <= 8 else 0.1 if self.spare_pipes else 1
+        further = weights.scaled + weights.shifted + 2 * bool(row and (row.high or element.is_float))
+        return (steps + further) * self.cycles * self.isa.simple_cost
 
     def prepare(self, units: Value, weights: Format) -> Value:
         element = weights.layout.element
@@ -274,13 +296,37 @@ class MultiplyAdd(Multiplier):
         bits, signed = layout.element.bits, weights.dtype.kind == "signed"
         position = part * 8 if bits == 8 else part % 4 * 8 + part // 4 * 4
         if bits == 4 and self.isa.looks_up_nibbles:
-            values = self.isa.look_up_nibbles(
-                units >> position, [stored - 8 * signed for stored in range(16)]
-            )
+            assert weights.row is not None
+            values = self.isa.look_up_nibbles(units >> position, weights.row.levels)
             return values if zeros is None else values - zeros.to(F32)
-        top = units << (32 - bits - position)
-        field: Value = ((top if signed else top.view(U32)) >> (32 - bits)).view(I32)
-        return (field if zeros is None else field - zeros).to(F32)
+        if weights.row and weights.row.looks_up:
+            return _signed_field(level_bytes(self.isa, units, weights, part // 4, 0), part % 4 * 8, 8).to(F32)
+        unsigned: Value = ((units.view(U32) >> position) & ((1 << bits) - 1)).view(I32)
+        field = _signed_field(units, position, bits) if signed else unsigned
+        return field.to(F32) if zeros is None else (field.to(zeros.type.element) - zeros).to(F32)
+
+    def operand(
+        self,
+        units: Value,
+        weights: Format,
+        offset: int,
+        parameters: Parameters | None,
+        vector: int,
+        scaled: bool,
+    ) -> Value:
+        row, part = weights.row, offset % weights.layout.group
+        if not (parameters and row):
+            return self.widen(units, weights, part, None)
+        if row.high:
+            codes = nibble_plane(units, part // 4) | parameters.high_bits(vector, offset)
+            values = _signed_field(codes.view(I8) + row.levels[0], part % 4 * 8, 8).to(F32)
+        else:
+            values = self.widen(units, weights, part, parameters.zeros(vector, offset) if row.zero else None)
+        if scaled and row.offset:
+            return intrinsic(
+                "fmuladd", values, parameters.scales(vector, offset), parameters.offsets(vector, offset)
+            )
+        return values * parameters.scales(vector, offset) if scaled else values
 
 
 @dataclass(frozen=True)
@@ -288,19 +334,24 @@ class BlockwiseMultiplyAdd(MultiplyAdd):
     """For few rows: scale each block's sums, which costs less than scaling its weights."""
 
     def widening_cycles(self, weights: Format) -> float:
-        return super().widening_cycles(weights._replace(scaled=False))
+        return super().widening_cycles(weights) - self.cycles * self.isa.simple_cost
 
     def multiply_tile(self, tile: Tile) -> Sums:
         sums, parameters = self.zeros(tile), tile.parameters
-        assert parameters is not None
+        row = tile.reading.weights.row
+        assert parameters is not None and row is not None and not row.offset
+        length = min(row.block or BLOCK_UNIT, BLOCK_UNIT)
 
         def multiply_block(k: Value) -> None:
-            partial = self.zeros(tile)
-            self.multiply_run(tile, partial, k, BLOCK_UNIT)
-            for vector in range(tile.vectors):
-                scales = parameters.scales(vector)
-                for totals, parts in zip(sums, partial, strict=True):
-                    totals[vector].set(self.multiply_add(totals[vector].value, parts[vector].value, scales))
+            for start in range(0, BLOCK_UNIT, length):
+                partial = self.zeros(tile)
+                self.multiply_run(tile, partial, k, start + length, start=start)
+                for vector in range(tile.vectors):
+                    scales = parameters.scales(vector, start)
+                    for totals, parts in zip(sums, partial, strict=True):
+                        totals[vector].set(
+                            self.multiply_add(totals[vector].value, parts[vector].value, scales)
+                        )
             parameters.advance()
 
         tile.along_k(BLOCK_UNIT, 1, multiply_block)

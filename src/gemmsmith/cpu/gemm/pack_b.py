@@ -36,9 +36,9 @@ from ..compiler.vectors import (
 )
 from .layout import Format, PanelLayout
 from .multipliers import Multiplier, unit_type
+from .parameters import Parameters
 from .records import Work
 from .stage_a import Placement, sum_within_words
-from .tile import Parameters
 
 _ROWS_AHEAD = 16  # how far below the rows being packed to prefetch
 
@@ -72,7 +72,7 @@ class PackB:
         """Values as the layout's element; 4-bit ones still take a byte each."""
         element = self.layout.element
         values = in_order(values, self.swapped)
-        if element.bits > 8:
+        if element.is_float or element.bits > 8:
             return convert(self.isa, values, self.source, element)
         if sign_shift(self.source, element):
             values = values ^ (1 << (element.bits - 1))
@@ -215,16 +215,19 @@ class ExpandB:
             with loop(0, work.columns, layout.width) as column:
                 panel = column // layout.width
                 source, target = work.b_source + panel * work.b_source_stride, work.b + panel * work.b_stride
-                parameters = Parameters(work, weights, work.column + column) if weights.record_bytes else None
+                parameters = (
+                    Parameters(self.isa, work, weights, work.column + column)
+                    if weights.record_bytes
+                    else None
+                )
                 trailer = Variable(constant(I32 * multiplier.lanes, 0))
                 with loop(0, work.depth, step) as k:
                     widened = []
                     for offset in range(0, step, multiplier.depth):
                         stored = source + (k + (offset - offset % layout.group)) * layout.bytes_per_k
-                        part = offset % layout.group // multiplier.depth
                         units = multiplier.prepare(stored.load(unit_type(layout)), weights)
                         widened.append(
-                            multiplier.operand(units, weights, part, parameters, 0, weights.scaled)
+                            multiplier.operand(units, weights, offset, parameters, 0, weights.scaled)
                         )
                     for index, values in enumerate(widened):
                         (target + (k + index * multiplier.depth) * multiplier.native.bytes_per_k).store(

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from ...core.dtypes import FLOAT32, INT8, DType
 from ...core.epilogue import sign_shift
-from ...core.quantized import BLOCK_UNIT
+from ...core.formats import BLOCK_UNIT
 from ..compiler.ir import (
     F32,
     I8,
@@ -38,12 +38,13 @@ from ..compiler.vectors import (
     convert,
     in_order,
     load_lanes,
+    part,
     reduce_lanes,
     round_down,
     storage_type,
     transpose,
 )
-from .blocks import BLOCK_BYTES, SCALE_AT, SUM_AT
+from .blocks import BLOCK_BYTES, SCALE_AT, SUMS_AT, BlockSums
 from .interleave_a import Interleaving
 from .multipliers import Multiplier
 from .records import Work, entry_of
@@ -52,7 +53,8 @@ STAGING_SLACK = 256  # bytes after a staged row that whole-vector stores may ove
 _GATHERED = 256  # elements of a strided row that are made contiguous at a time
 
 # "columns": neighbouring rows touch, as in a transposed array. "segments": a convolution's runs.
-Placement = Literal["rows", "columns", "strided", "segments"]
+# "ordered": the values of a row are taken in the order that follows the records of the weights.
+Placement = Literal["rows", "columns", "strided", "segments", "ordered"]
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,7 @@ class StageA:
     depth_unit: int
     order: tuple[int, ...] = (0,)
     quantize: str | None = None
-    in_blocks: bool = False  # see `blocks`
-    sum_factor: int = 0
+    in_blocks: BlockSums | None = None  # see `blocks`
     trailer: Multiplier | None = None  # see `CrossedPairs`
     row_sums: bool = False
     subtract_zero: bool = False  # the target is float, and the source has zero points
@@ -116,8 +117,8 @@ class StageA:
             zero = work.term_matrix("a_zero") + work.term_row("a_zero", row)
             adjustment = zero.load(I32).to(F32)
         with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
-            if self.in_blocks:
-                self._quantize_blocks(source, count, target + position // BLOCK_UNIT * BLOCK_BYTES, scale)
+            if self.in_blocks or (self.quantize and self.target.is_float):
+                self._quantize_blocks(source, count, target, position, scale)
             else:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
@@ -181,7 +182,9 @@ class StageA:
         scale: Value = place.load(F32)
         return scale
 
-    def _quantize_blocks(self, source: Value, count: Value, target: Value, row_scale: Value | None) -> None:
+    def _quantize_blocks(
+        self, source: Value, count: Value, target: Value, position: Value, row_scale: Value | None
+    ) -> None:
         type = storage_type(self.source) * BLOCK_UNIT
         with loop(0, count, BLOCK_UNIT) as start:
             address = source + start * self.source.itemsize
@@ -194,10 +197,16 @@ class StageA:
             values = self._floats(in_order(stored.value, self.swapped))
             scale = _scale_for(_magnitude_bits(values)) if row_scale is None else row_scale
             steps = self._quantized(values, _divisor(scale))
-            block = target + start // BLOCK_UNIT * BLOCK_BYTES
-            block.store(steps.to(I8))
-            (block + SCALE_AT).store(scale)
-            (block + SUM_AT).store(reduce_lanes(steps) * self.sum_factor)
+            if self.in_blocks is None:  # float8 weights have no integer product, so A goes back to float32
+                (target + (position + start) * F32.size).store(steps.to(F32) * scale)
+            else:
+                block = target + (position + start) // BLOCK_UNIT * BLOCK_BYTES
+                block.store(steps.to(I8))
+                (block + SCALE_AT).store(scale)
+                length, factor, real = self.in_blocks
+                for index in range(BLOCK_UNIT // length if factor else 0):
+                    total = reduce_lanes(part(steps, index * length, length)) * factor
+                    (block + (SUMS_AT + 4 * index)).store(total.to(F32) if real else total)
 
     @contextmanager
     def _pieces(
@@ -215,7 +224,11 @@ class StageA:
             with loop(0, length, _GATHERED) as position:
                 count = minimum(length - position, _GATHERED)
                 with loop(0, count) as index:
-                    element = (source + (start + position + index) * step).load(storage_type(self.source))
+                    k = start + position + index
+                    if self.placement == "ordered":
+                        order = job.weights.parameters + job.weights.parameter_batch_stride
+                        k = (order + k * I32.size).load(I32).to(I64)
+                    element = (source + k * step).load(storage_type(self.source))
                     (buffer + index * size).store(element)
                 yield buffer, count, position
 

@@ -7,12 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...core.quantized import BLOCK_UNIT
 from ..compiler.ir import (
-    F32,
-    I8,
-    I32,
-    U8,
     Type,
     Value,
     Variable,
@@ -20,13 +15,13 @@ from ..compiler.ir import (
     forever,
     loop,
     minimum,
-    select,
     when,
 )
 from ..compiler.isa import Isa
 from ..compiler.vectors import load_lanes, round_down
 from ..host.memory import CACHE_LINE
 from .layout import Format
+from .parameters import Parameters
 from .records import Work, entry_of
 
 Sums = list[list[Variable]]  # by row, then by vector of columns
@@ -56,42 +51,6 @@ class Reading(NamedTuple):
         return _FLOAT_SPACING * CACHE_LINE // layout.bytes_per_k if sparse else 0
 
 
-class Parameters:
-    """The scales and zero points of a row of panels, following k from block to block."""
-
-    def __init__(self, work: Work, weights: Format, column: Value) -> None:
-        job = work.job
-        self._weights, self._block, self._stride = weights, job.weights.block, job.weights.parameter_stride
-        self._distance = job.prefetch.parameter_distance
-        matrix = work.job.weights.parameters + work.batch * job.weights.parameter_batch_stride
-        panel = matrix + column // weights.layout.width * self._stride
-        self._record = Variable(panel + work.k // self._block * weights.record_bytes)
-        self._left = Variable(self._block - work.k % self._block)
-
-    def address(self, vector: int) -> Value:
-        address: Value = self._record.value + self._stride * vector
-        return address
-
-    def prefetch(self, vector: int) -> None:
-        (self.address(vector) + self._distance).prefetch(2)
-
-    def scales(self, vector: int) -> Value:
-        return self.address(vector).load(F32 * self._weights.layout.width)
-
-    def zeros(self, vector: int) -> Value:
-        """As int32, in the weights' own sign."""
-        weights = self._weights
-        byte = I8 if weights.dtype.kind == "signed" else U8
-        address: Value = self.address(vector) + 4 * weights.layout.width * weights.scaled
-        return address.load(byte * weights.layout.width).to(I32)
-
-    def advance(self) -> None:
-        """Move on by `BLOCK_UNIT` values of k."""
-        left = self._left.value - BLOCK_UNIT
-        self._record.add(select(left == 0, self._weights.record_bytes, 0))
-        self._left.set(select(left == 0, self._block, left))
-
-
 @dataclass
 class Tile:
     """`rows` × `vectors` of the result. Rows and columns past the matrix are padding."""
@@ -110,7 +69,9 @@ class Tile:
 
     def __post_init__(self) -> None:
         weights = self.reading.weights
-        self.parameters = Parameters(self.work, weights, self.column) if weights.record_bytes else None
+        self.parameters = (
+            Parameters(self.isa, self.work, weights, self.column) if weights.record_bytes else None
+        )
         self._bytes_per_k = (
             self.work.job.weights.bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
         )

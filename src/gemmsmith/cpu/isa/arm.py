@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -33,6 +33,12 @@ class Arm(Isa):
             call("llvm.aarch64.set.fpcr", VOID, control)
         # Entering or leaving streaming mode raises every exception flag.
         call("llvm.aarch64.set.fpsr", VOID, (saved >> 32) & 0xFFFFFFFF)
+
+    def look_up_bytes(self, indices: Value, table: Sequence[int]) -> Value:
+        def in_one_register(some: Value) -> Value:
+            return call("llvm.aarch64.neon.tbl1.v16i8", some.type, constant(some.type, table), some)
+
+        return by_register(in_one_register, indices)
 
     def pause(self) -> None:
         # `yield` does nothing on a core that runs one thread.

@@ -53,6 +53,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.integers(AVX2, sums).kernels({"hybrid": [(4, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels(_HALF)
+    yield from rows.float8_weights(single).kernels({"interleaved": [(6, 2)], "gemv": [(2, 4)]})
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
     pairs = PairProducts(AVX2, INT32, INT16, INT16, depth=2, cycles=0.6, instruction=vpmaddwd(256))
     yield from rows.exact_products(pairs, octets).kernels(

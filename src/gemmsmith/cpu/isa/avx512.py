@@ -82,6 +82,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.integers(AVX512, sums).kernels({"hybrid": [(6, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels(_HALF)
+    yield from rows.float8_weights(single).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
     pairs = PairProducts(AVX512, INT32, INT16, INT16, depth=2, cycles=cycles + 0.5, instruction=vpmaddwd(512))
     for layout in (octets, nibbles):

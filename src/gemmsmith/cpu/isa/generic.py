@@ -25,6 +25,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.integers(GENERIC, sums).kernels({"hybrid": [(4, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels({"interleaved": [(4, 2)]})
+    yield from rows.float8_weights(single).kernels({"interleaved": [(4, 2)]})
     for bits in (8, 4):
         layout = rows.narrow_layout(single.lanes, bits)
         pairs = PairProducts(GENERIC, INT32, INT16, INT16, depth=2, cycles=1.0)

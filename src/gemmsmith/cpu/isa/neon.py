@@ -143,6 +143,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.integers(NEON, sums).kernels({"hybrid": [(2, 1) if sums is INT64 else (4, 2)]})
     for element in (FLOAT16, BFLOAT16):
         yield from rows.half_weights(single, element).kernels(HALF_TILES)
+    yield from rows.float8_weights(single).kernels({"interleaved": [(6, 4)], "gemv": [(1, 2)]})
     for bits in (8, 4):
         layout = rows.narrow_layout(single.lanes, bits)
         products = LongProducts(NEON, INT32, INT16, INT16)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...core.dtypes import UINT8, DType
 from ..compiler.ir import (
     I8,
     I16,
@@ -40,6 +40,11 @@ class X86(Isa):
 
     def pin(self, value: Value) -> Value:
         return assembly("", "=v,0", value.type, value)
+
+    def look_up_bytes(self, indices: Value, table: Sequence[int]) -> Value:
+        size = indices.type.size
+        name = "llvm.x86.avx512.pshuf.b.512" if size == 64 else "llvm.x86.avx2.pshuf.b"
+        return call(name, indices.type, constant(indices.type, list(table) * (size // 16)), indices)
 
     def enter_default_float_mode(self) -> Value:
         saved = _read_mxcsr()
@@ -125,7 +130,15 @@ class _X86Blocks(BlockProducts):
 
 @dataclass(frozen=True)
 class NibbleBlocks(_X86Blocks):
-    """A whole block sums in int16: 16 products of at most 15 · 127 each."""
+    """Small unsigned levels, whose products sum in int16 for a while: with 4 bits, for a whole block."""
+
+    def for_weights(self, weights: Format) -> BlockProducts:
+        return self if self.run(weights) else ByteBlocks(**vars(self))
+
+    def run(self, weights: Format) -> int:
+        lowest, highest = weights.extremes
+        pairs = 0x7FFF // (2 * 127 * (highest - lowest))
+        return pairs and self.depth << (pairs.bit_length() - 1)
 
     def partial_type(self) -> Type:
         return I16
@@ -133,8 +146,9 @@ class NibbleBlocks(_X86Blocks):
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         return self.isa.pin(total + _multiply_bytes(b, a))
 
-    def block_sums(self, partial: Value) -> Value:
-        return _multiply_pairs(partial, constant(partial.type, 1))
+    def add_run(self, total: Value, partial: Value) -> Value:
+        result: Value = total + _multiply_pairs(partial, constant(partial.type, 1))
+        return result
 
 
 @dataclass(frozen=True)
@@ -153,8 +167,8 @@ class ByteBlocks(_X86Blocks):
 class VnniBlocks(_X86Blocks):
     """The weights take vpdpbusd's unsigned side."""
 
-    def operand_type(self, weights: Format) -> DType:
-        return weights.layout.element if weights.layout.element.bits == 4 else UINT8
+    def lift(self, weights: Format) -> int:
+        return -weights.extremes[0]
 
     def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         return self.isa.pin(call(self.instruction, total.type, total, b.view(U8), a.view(I8)))

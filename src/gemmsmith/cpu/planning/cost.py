@@ -22,7 +22,11 @@ _TASK, _STRIP, _TILE = 150, 50, 25
 _UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
 _FEW_ROWS = 64
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
-_GATHERING = {"columns": 0.5, "strided": 1.2}  # cycles per element of an A whose rows are not contiguous
+_GATHERING = {
+    "columns": 0.5,
+    "strided": 1.2,
+    "ordered": 1.5,
+}  # cycles per element of an A whose rows are not contiguous
 
 
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:

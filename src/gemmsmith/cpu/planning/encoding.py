@@ -125,7 +125,8 @@ def _weights(problem: Problem, blocking: Blocking, places: Places) -> Contents:
         panel_stride, per_k = problem.layout.panel_bytes(problem.k), layout.bytes_per_k
     else:
         panel_stride, per_k = problem.b.access.step * layout.width, problem.b.access.rows.stride
-    records = ceil_div(problem.k, problem.block) if problem.block else 1
+    span = chosen.weights.record_span(problem.block or 0)
+    records = ceil_div(problem.k, span) if span else 1
     parameter_stride = records * chosen.weights.record_bytes
     has_sums = chosen.column_sums and not chosen.pack_b
     return Weights.of(
@@ -135,7 +136,7 @@ def _weights(problem: Problem, blocking: Blocking, places: Places) -> Contents:
         column_sums=places["column_sums"] if has_sums else 0,
         sums_batch_stride=panels * layout.width * 8 if has_sums else 0,
         parameters=places["parameters"] if chosen.weights.record_bytes else 0,
-        block=problem.block or round_up(blocking.problem.k + 1, 1024),
+        block=span or round_up(blocking.problem.k + 1, 1024),
         parameter_stride=parameter_stride,
         parameter_batch_stride=panels * parameter_stride,
     )

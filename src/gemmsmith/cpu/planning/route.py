@@ -43,7 +43,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
     layout, exact = kernel.layout, problem.mode is Mode.EXACT
     weights = Format(layout, layout.element)
     if problem.mode in (Mode.WEIGHTS, Mode.BLOCKS):
-        weights = Format(layout, problem.b.dtype, problem.block is not None, problem.b_shifted)
+        weights = Format(layout, problem.b.dtype, problem.format)
 
     shifts, row_sums, column_sums = None, False, False
     if exact:
@@ -72,6 +72,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         and not kernel.method.stages_a
         and same_bits
         and problem.a.contiguous
+        and not (problem.quantize_input or (problem.format and problem.format.ordered))
         and not problem.a.swapped
         and not row_sums
         and multiplier.takes_in_place(run, weights, segments > 1)
@@ -131,6 +132,8 @@ def _is_row_vector(term: Placed) -> bool:
 def placement_of_a(problem: Problem) -> Placement:
     if problem.window:
         return "segments"
+    if problem.format and problem.format.ordered:
+        return "ordered"
     if problem.a.contiguous:
         return "rows"
     rows = problem.a.access.rows

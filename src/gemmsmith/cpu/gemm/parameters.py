@@ -1,0 +1,106 @@
+"""Reading the fields of a weight format in a kernel."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+
+from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ...core.formats import BLOCK_UNIT, Field
+from ..compiler.ir import F32, I8, I32, U8, U16, U32, Value, Variable, maximum, select
+from ..compiler.isa import Isa
+from ..compiler.vectors import convert, storage_type
+from ..host.memory import CACHE_LINE
+from .layout import Format
+from .records import Work
+
+_FLOATS = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
+_INTEGERS = {"int8": I8, "uint8": U8, "exponent": U8, "bits": U32}
+
+
+class Parameters:
+    """The records of a row of panels, following k in steps of `BLOCK_UNIT`. An `offset` is within a step."""
+
+    def __init__(self, isa: Isa, work: Work, weights: Format, column: Value) -> None:
+        assert weights.row is not None
+        job, self._isa, self._weights, self._row = work.job, isa, weights, weights.row
+        self._span = weights.record_span(0) or job.weights.block
+        self._stride, self._distance = job.weights.parameter_stride, job.prefetch.parameter_distance
+        matrix = job.weights.parameters + work.batch * job.weights.parameter_batch_stride
+        panel = matrix + column // weights.layout.width * self._stride
+        self._record = Variable(panel + work.k // self._span * weights.record_bytes)
+        self._position = Variable(work.k % self._span)
+        self._read: dict[Hashable, Value] = {}
+
+    def advance(self) -> None:
+        self._read.clear()
+        if self._weights.record_span(0) == BLOCK_UNIT:
+            self._record.add(self._weights.record_bytes)
+            return
+        position = self._position.value + BLOCK_UNIT
+        self._record.add(select(position == self._span, self._weights.record_bytes, 0))
+        self._position.set(select(position == self._span, 0, position))
+
+    def prefetch(self, vector: int) -> None:
+        """One step's share of a later record."""
+        steps = max(self._weights.record_span(0) // BLOCK_UNIT, 1)
+        share, address = -(-self._weights.record_bytes // steps), self._start(vector) + self._distance
+        if steps > 1:
+            address += (self._position.value >> BLOCK_UNIT.bit_length() - 1) * share
+        for line in range(0, share, 2 * CACHE_LINE):
+            (address + line).prefetch(2)
+
+    def scales(self, vector: int, offset: int = 0) -> Value:
+        return self._product(self._row.scale, vector, offset)
+
+    def offsets(self, vector: int, offset: int = 0) -> Value:
+        return self._product(self._row.offset, vector, offset)
+
+    def zeros(self, vector: int, offset: int = 0) -> Value:
+        """As int32 in the weights' own sign, or as float32 if they are fractional."""
+        assert self._row.zero is not None
+        return self._entry(self._row.zero, vector, offset)
+
+    def high_bits(self, vector: int, offset: int) -> Value:
+        """Of the four values from `offset`, in place above the low nibble of each byte."""
+        high, bits = self._row.high, self._row.bits - 4
+        assert high is not None
+        halves, shift = self._entry(high, vector, offset).view(U16), offset % high.span // 4 * bits - 4
+        moved = halves >> shift if shift >= 0 else halves << -shift
+        masked: Value = moved.view(I32) & (0x10101010 * ((1 << bits) - 1))
+        return masked
+
+    def _start(self, vector: int) -> Value:
+        address: Value = self._record.value + self._stride * vector
+        return address
+
+    def _once(self, key: Hashable, read: Callable[[], Value]) -> Value:
+        if key not in self._read or not self._weights.scaled:  # without blocks there are no steps
+            self._read[key] = read()
+        return self._read[key]
+
+    def _product(self, factors: tuple[Field, ...], vector: int, offset: int) -> Value:
+        def multiply() -> Value:
+            entries = (self._entry(factor, vector, offset).to(F32) for factor in factors)
+            return functools.reduce(operator.mul, entries)
+
+        return self._once((factors, vector, offset // (self._row.block or BLOCK_UNIT)), multiply)
+
+    def _entry(self, field: Field, vector: int, offset: int) -> Value:
+        weights, width = self._weights, self._weights.layout.width
+        index, size = offset // (field.span or BLOCK_UNIT), width * field.carrier.itemsize
+
+        def load() -> Value:
+            address = self._start(vector) + (weights.place_of(field) + index * size)
+            if BLOCK_UNIT < weights.record_span(0) > field.span:
+                address += (self._position.value >> field.span.bit_length() - 1) * size
+            if field.kind in _FLOATS:
+                dtype = _FLOATS[field.kind]
+                return convert(self._isa, address.load(storage_type(dtype) * width), dtype, FLOAT32)
+            whole: Value = address.load(_INTEGERS[field.kind] * width).to(I32)
+            if field.kind == "exponent":  # the two smallest powers are subnormal
+                return maximum((whole - 1) << 23, (whole + 1) << 21).view(F32)
+            return whole
+
+        return self._once((field, vector, index), load)
