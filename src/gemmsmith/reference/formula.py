@@ -1,5 +1,6 @@
 """D = activation(alpha · A·B + beta · bias + residual + previous) · gate."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ def matmul(
     `previous` is `out` before accumulating, and `slack` a further error that the sums are allowed.
     """
     left, right = Operand.of(a), Operand.of(b)
+    if right.order is not None:
+        left = replace(left, data=left.data[..., right.order])
     natural = result_type(left, right)
     if out_dtype is None and previous is not None:
         out_dtype = np.asarray(previous).dtype
@@ -95,7 +98,7 @@ def _gated(value: Array, error: Array, gate: Array, precision: "np.finfo[Any]") 
 
 
 def dtype_named(given: Any) -> np.dtype[Any]:
-    if isinstance(given, str) and given in ("bfloat16", "int4", "uint4"):
+    if isinstance(given, str) and given in ("bfloat16", "float8_e4m3fn", "int4", "uint4"):
         import ml_dtypes  # slow to import, so only when one of its types is asked for
 
         given = getattr(ml_dtypes, given)

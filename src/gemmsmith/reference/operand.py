@@ -8,7 +8,7 @@ import numpy as np
 from gemmsmith.reference.expected import Array
 
 NARROW_FLOATS = ("float32", "float16", "bfloat16")
-_LEVELS = {"int8": 256, "uint8": 256, "int4": 16, "uint4": 16}
+_LEVELS = {"int8": 256, "uint8": 256, "int4": 16, "uint4": 16, "float8_e4m3fn": 0}
 _INPUT_BLOCK = 32
 # A kernel may divide by the scale or multiply by its reciprocal, so a value this near a tie goes either way.
 _NEAR_TIE = 1e-4
@@ -21,18 +21,22 @@ class Parts(NamedTuple):
     scale: Any
     zero_point: Any = 0
     block: int | None = None
+    offset: Any = 0
+    order: Array | None = None
 
 
 @dataclass(frozen=True)
 class Operand:
-    """real = scale · (data − zero_point), where a plain array has scale 1 and zero point 0."""
+    """real = scale · (data − zero_point) + offset, where a plain array has scale 1 and zero point 0."""
 
     data: Array
     scale: Array
     zero_point: Array
     quantized: bool = False
-    blocked: bool = False
+    blocked: bool = False  # its products are not summed as integers
     doubt: Array | float = 0.0  # how far the value that a kernel uses may be from `real`
+    offset: Array | float = 0.0
+    order: Array | None = None  # the column of `a` that each row is multiplied by
 
     @classmethod
     def of(cls, given: Any) -> "Operand":
@@ -40,14 +44,15 @@ class Operand:
             return cls(np.asarray(given), np.ones(()), np.zeros((), np.int64))
         data = np.asarray(given.data)
         scale: Array = np.asarray(given.scale, np.float64)
-        zero_point: Array = np.asarray(given.zero_point).astype(np.int64)
+        zero_point, offset = (np.asarray(side, np.float64) for side in (given.zero_point, given.offset))
         if given.block is not None:
             block_of_row = np.arange(data.shape[-2]) // given.block
-            scale, zero_point = (
+            scale, zero_point, offset = (
                 side[..., block_of_row, :] if side.ndim > 1 and side.shape[-2] != 1 else side
-                for side in (scale, zero_point)
+                for side in (scale, zero_point, offset)
             )
-        return cls(data, scale, zero_point, quantized=True, blocked=given.block is not None)
+        blocked = given.block is not None or data.dtype.name == "float8_e4m3fn"
+        return cls(data, scale, zero_point, quantized=True, blocked=blocked, offset=offset, order=given.order)
 
     @property
     def type(self) -> str:
@@ -64,18 +69,18 @@ class Operand:
 
     @property
     def real(self) -> Array:
-        return np.asarray(self.scale * self.steps)
+        return np.asarray(self.scale * self.steps + self.offset)
 
     @property
     def magnitude(self) -> Array:
         """The largest size that each element takes on its way through a kernel."""
         size = np.abs(self.data.astype(np.float64)) + np.abs(self.zero_point)
         # Zero points, and a shift by half the range for a missing sign, may be taken off after summing.
-        return np.asarray(np.abs(self.scale) * (size + _LEVELS.get(self.type, 0) // 2))
+        return np.asarray(np.abs(self.scale) * (size + _LEVELS.get(self.type, 0) // 2) + np.abs(self.offset))
 
     @property
     def is_whole(self) -> bool:
-        return bool((self.steps % 1 == 0).all() and (self.scale % 1 == 0).all())
+        return bool(all(np.all(part % 1 == 0) for part in (self.steps, self.scale, self.offset)))
 
     def rounded_to(self, type_name: str, times: int = 1) -> "Operand":
         """This operand, allowing that a kernel may first round it to a 16-bit float."""

@@ -4,11 +4,13 @@ import ast
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from gemmsmith.core.formats import FORMATS, SHORT_BLOCK
 from gemmsmith.reference.activations import FUNCTIONS
 
 FLOATS = ("float32", "float16", "bfloat16")
 BYTES = ("int8", "uint8")
 NIBBLES = ("int4", "uint4")
+NARROW = (*BYTES, *NIBBLES, "float8_e4m3fn")  # the types of quantised weights
 WIDE = ("float64", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ROUNDINGS = ("nearest_even", "gemmlowp", "double_half_up", "ruy")
 CLAMPS = ("relu", "relu6", "clamp")
@@ -41,11 +43,15 @@ WINDOWS: dict[str, tuple[tuple[int, int], Any, Any, Any]] = {
     "lopsided": ((3, 3), (2, 1), ((0, 4), (3, 0)), 1),
 }
 
+GGUF_TYPES = tuple(name for name, row in FORMATS.items() if row.source)
+# What importers can make of the table's open rows.
+VARIATIONS = ("fractional_zeros", "short_blocks", "act_order", "float16_scales", "bfloat16_scales")
+
 # The values of each field that has a fixed set of them.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "entry": ("matmul", "packed", "layer", "conv"),
     "a": FLOATS + BYTES + WIDE,
-    "b": FLOATS + BYTES + NIBBLES + WIDE,
+    "b": FLOATS + NARROW + WIDE,
     "out": (None, *FLOATS, *BYTES, *WIDE),
     "batch": (None, "a", "b", "both", "cross", "vector_a", "vector_b"),
     "view": (None, "a", "out", "both"),
@@ -60,6 +66,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "a_scale": (None, "tensor", "row"),
     "a_zero": (None, "tensor", "row"),
     "b_scale": (None, "tensor", "column", "block"),
+    "b_format": (None, *GGUF_TYPES, *VARIATIONS),
     "b_zero": (None, "tensor", "column", "block"),
     "rounding": (None, *ROUNDINGS),
     "quantize_input": (None, "row", "block"),
@@ -100,6 +107,7 @@ class Case:
     b_scale: str | None = None
     b_zero: str | None = None
     block: int = 32
+    b_format: str | None = None  # a GGUF type decides b, its scales and its block
     rounding: str | None = None  # None does not requantise
     fixed_point: bool = False
     bounds: bool = False
@@ -161,7 +169,7 @@ def legal(case: Case) -> Case:
     """The nearest case that the contract allows: options that make no sense together are dropped."""
     if case.a == "float64" != case.b:
         case = case.but(entry="matmul")  # narrower packed weights are refused
-    for repair in (_legal_geometry, _legal_operands, _legal_result, _legal_epilogue):
+    for repair in (_legal_geometry, _legal_format, _legal_operands, _legal_result, _legal_epilogue):
         case = case.but(**repair(case))
     return case
 
@@ -184,10 +192,32 @@ def _legal_geometry(case: Case) -> dict[str, Any]:
     return changes
 
 
+def _legal_format(case: Case) -> dict[str, Any]:
+    row, variation = FORMATS.get(case.b_format or case.b), case.b_format in VARIATIONS
+    batched = case.b_format == "act_order" and case.batch in ("b", "both", "cross")
+    fits = case.a in FLOATS + BYTES and case.entry != "conv" and case.batch != "vector_b" and not batched
+    if not (case.b_format and fits) or (variation and case.b not in BYTES + NIBBLES):
+        changes: dict[str, Any] = {
+            "b_format": None,
+            "block": Case.block if case.block == SHORT_BLOCK else case.block,
+        }
+        if case.b == "float8_e4m3fn":
+            changes |= {"b_zero": None, "a": case.a if case.a in FLOATS + BYTES else "float32"}
+        return changes
+    if row is None or row.source is None:
+        return {
+            "b_scale": "block",
+            "b_zero": "block" if case.b_format == "fractional_zeros" else case.b_zero,
+            "block": SHORT_BLOCK if case.b_format == "short_blocks" else case.block,
+        }
+    depth = case.k + -case.k % row.source.values
+    return {"b": row.dtype.name, "b_scale": "block", "b_zero": None, "block": row.block, "k": depth}
+
+
 def _legal_operands(case: Case) -> dict[str, Any]:
-    a_scale = case.a_scale if case.a in BYTES and case.b in BYTES + NIBBLES else None
-    quantizable = case.b in BYTES + NIBBLES and case.a in FLOATS + BYTES
-    b_scale = (case.b_scale or ("column" if case.b in NIBBLES else None)) if quantizable else None
+    a_scale = case.a_scale if case.a in BYTES and case.b in NARROW else None
+    quantizable = case.b in NARROW and case.a in FLOATS + BYTES
+    b_scale = (case.b_scale or (None if case.b in BYTES else "column")) if quantizable else None
     b_zero = case.b_zero if b_scale else None
     if b_zero and "block" in (b_scale, b_zero):
         b_zero = b_scale

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.core.dtypes import BY_NAME
+from gemmsmith.core.formats import FORMATS, Field, WeightFormat
+from gemmsmith.core.scaling import Scaling
 from gemmsmith.reference.expected import Array
 from gemmsmith.reference.formula import dtype_named
-from gemmsmith.verify.case import EXTREMES, WINDOWS, Case
+from gemmsmith.verify.case import EXTREMES, NARROW, WINDOWS, Case
 
 Shape = tuple[int, ...]
 
@@ -19,7 +22,7 @@ _BATCHES: dict[str | None, tuple[Shape, Shape]] = {
     "both": ((3,), (3,)),
     "cross": ((2, 1), (3,)),
 }
-_NIBBLE_RANGES = {"int4": (-8, 7), "uint4": (0, 15)}
+_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "float8_e4m3fn": (-2, 2)}
 
 
 def operand_shapes(case: Case) -> tuple[Shape, Shape]:
@@ -66,7 +69,7 @@ class Values:
         if case.values in EXTREMES:
             values = np.full(shape, low if case.values.split("_")[side == "b"] == "min" else high)
         elif "float" in name:
-            values = self.reals(shape, 1 if side == "a" else 2 / math.sqrt(max(case.k, 1)))
+            values = self.reals(shape, 1 if side == "a" or name in NARROW else 2 / math.sqrt(max(case.k, 1)))
             if case.values == "nan" and values.size:
                 values.flat[self.random.integers(values.size)] = np.nan
         elif case.values == "ties":
@@ -116,6 +119,31 @@ class Values:
             low, high = 1, 3
         return np.array(self.random.integers(low, high + 1, self._side_shape(kind, shape)), np.int32)
 
+    def in_format(self, shape: Shape) -> Scaling:
+        """All but the data of a `b` in the case's `b_format`."""
+        case = self._case
+        if row := FORMATS.get(str(case.b_format)):
+            fields = {field.name: self._entries(row, field, shape) for field in row.fields}
+            return Scaling.from_fields(row, row.block, fields)
+        scale, zero_point = self.scale("b", shape), self.zero_point("b", shape)
+        if case.b_format == "fractional_zeros":
+            zero_point = (zero_point + self.random.integers(-8, 8, zero_point.shape) / 4).astype(np.float32)
+        elif str(case.b_format).endswith("_scales"):
+            scale = scale.astype(dtype_named(str(case.b_format).removesuffix("_scales"))).astype(np.float32)
+        order = self.random.permutation(shape[-2]).astype(np.int32) if case.b_format == "act_order" else None
+        return Scaling.in_blocks(BY_NAME[case.b], scale, zero_point, case.block, order)
+
+    def _entries(self, row: WeightFormat, field: Field, shape: Shape) -> Array:
+        case, sizes = self._case, (*shape[:-2], shape[-2] // field.span, shape[-1])
+        if field.kind == "bits" and case.values in EXTREMES:
+            return np.full(sizes, 0 if case.values.endswith("min") else 0xFFFFFFFF, field.carrier)
+        if field.carrier.kind in "iu" and field.kind != "exponent":
+            limits = np.iinfo(field.carrier)
+            return self.random.integers(limits.min, limits.max, sizes, field.carrier, endpoint=True)
+        size = 2 / math.sqrt(max(case.k, 1)) / (max(row.levels) if field in row.scale else 1)
+        values = self.reals(sizes, size / (100 if len(row.scale) > 1 else 1))
+        return np.asarray(np.frexp(values)[1] + 128 if field.kind == "exponent" else values, field.carrier)
+
     def _side_shape(self, kind: str, shape: Shape) -> Shape:
         if kind == "row":
             return (*shape[:-1], 1)
@@ -128,4 +156,4 @@ class Values:
 
 
 def _integer_range(name: str) -> tuple[int, int]:
-    return _NIBBLE_RANGES.get(name) or (int(np.iinfo(name).min), int(np.iinfo(name).max))
+    return _RANGES.get(name) or (int(np.iinfo(name).min), int(np.iinfo(name).max))

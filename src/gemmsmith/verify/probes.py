@@ -56,6 +56,15 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"b_scale": "block", "b_zero": "block"},
     ],
     Capability.BLOCK_SCALES: [{"b_scale": "block", "block": block, "k": 150} for block in (32, 64, 96, 256)],
+    Capability.FORMATS: [
+        {"b_format": "Q6_K"},
+        {"b_format": "short_blocks", "b_zero": "block", "k": 80},
+        *(
+            {"b_format": name, "values": values}
+            for name in CHOICES["b_format"][1:]
+            for values in ("random", "max_max")
+        ),
+    ],
     Capability.REQUANTIZE: [
         {"rounding": rounding, "out": out, "b_scale": "column", "bias": "row", **more}
         for more in (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith.verify.case import BYTES, CHOICES, FLOATS, NIBBLES, WIDE, Case, legal
+from gemmsmith.verify.case import BYTES, CHOICES, FLOATS, NARROW, NIBBLES, WIDE, Case, legal
 from gemmsmith.verify.memory import Memory
 from gemmsmith.verify.table import Report
 from gemmsmith.verify.trial import Trial
@@ -14,7 +14,7 @@ from gemmsmith.verify.trial import Trial
 FAMILY_SIZE = 50
 _OPERANDS: list[tuple[tuple[str, ...], tuple[str, ...]]]
 _OPERANDS = [(FLOATS, FLOATS)] * 3 + [(BYTES, BYTES)] * 3 + [(FLOATS, BYTES + NIBBLES)] * 3
-_OPERANDS += [(BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
+_OPERANDS += [(FLOATS + BYTES, NARROW), (BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
 
 
 def random_case(seed: int, device: str = "cpu") -> Case:
@@ -31,6 +31,8 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     )
     for name in ("real_bias", "accumulate", "fixed_point", "bounds", "fast_math"):
         fields[name] = family.random() < 0.25
+
+    fields["b_format"] = _perhaps(family, 0.5 * (b in NARROW), CHOICES["b_format"])
 
     for name in ("entry", "window", "edge"):
         fields[name] = own.choice(CHOICES[name])

@@ -12,7 +12,7 @@ from gemmsmith.core.arrays import as_array
 from gemmsmith.core.geometry import Window
 from gemmsmith.core.options import read_options
 from gemmsmith.core.problem import Problem, describe
-from gemmsmith.core.quantized import as_operand
+from gemmsmith.core.quantized import as_operand, quantized_result
 from gemmsmith.core.rules import Side
 from gemmsmith.reference.expected import Array
 from gemmsmith.reference.formula import dtype_named, result_type
@@ -149,6 +149,9 @@ class Trial:
         kind = getattr(case, f"{side}_scale")
         if kind is None:
             return placed.array, placed.original
+        if side == "b" and case.b_format:
+            scaling = self._values.in_format(shape)
+            return quantized_result(placed.array, scaling), quantized_result(placed.original, scaling)
         scale, zero_point = self._values.scale(side, shape), self._values.zero_point(side, shape)
         block = case.block if kind == "block" else None
         return (

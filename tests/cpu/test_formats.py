@@ -1,0 +1,62 @@
+"""Every row of the table of weight formats, on the kernels that this CPU picks for it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gemmsmith as gs
+from gemmsmith.verify import Case, check
+from gemmsmith.verify.case import CHOICES, legal
+from tests.support import assert_same_bits
+
+# Between them these have every kind of field. Each costs a compilation of every kernel that it runs on.
+USUAL = ("Q5_K", "Q6_K", "MXFP4", "fractional_zeros", "act_order")
+FORMATS = [
+    pytest.param(name, marks=() if name in USUAL else pytest.mark.exhaustive)
+    for name in CHOICES["b_format"][1:]
+]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("quantize_input", [None, "block"])
+@pytest.mark.parametrize("m", [1, 70])
+def test_a_format_multiplies(name, quantize_input, m):
+    base = Case(entry="layer", b="uint4", b_format=name, m=m, n=83, k=300, quantize_input=quantize_input)
+    for changes in (
+        {},
+        {"values": "max_max"},
+        {"values": "min_min"},
+        {"k": 4400},
+        {"batch": "b"},
+        {"entry": "matmul"},
+    ):
+        case = legal(base.but(**changes))
+        assert (problem := check(case)) is None, f"{problem}\n{case.command}"
+
+
+def test_scales_give_the_same_bits_however_narrowly_they_are_stored(rng):
+    data, a = rng.integers(-8, 8, (64, 20)).astype(ml_dtypes.int4), rng.normal(size=(1, 64)).astype("f4")
+    narrow = rng.normal(size=(2, 20)).astype(np.float16)
+    wide = narrow.astype(np.float32)
+    wide[0, 0] = 0.1
+    first, second = (
+        gs.Gemm(gs.Quantized(data, scale, block=32), quantize_input="block") for scale in (narrow, wide)
+    )
+    assert first.weights.nbytes < second.weights.nbytes
+    assert_same_bits(first(a)[:, 1:], second(a)[:, 1:])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_every_float8(rows):
+    data = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)[None]
+    result = gs.Gemm(gs.Quantized(data, 0.5))(np.ones((rows, 1), np.float32))
+    np.testing.assert_array_equal(result[-1:], data.astype(np.float32) / 2)
+
+
+@pytest.mark.parametrize("argument", ["a", "b", "bias", "out"])
+def test_float8_is_refused_outside_a_quantized(argument):
+    given = dict.fromkeys("ab", np.ones((2, 2), np.float32)) | {
+        argument: np.ones((2, 2), ml_dtypes.float8_e4m3fn)
+    }
+    with pytest.raises(TypeError, match=f"{argument} has type float8_e4m3fn"):
+        gs.matmul(**given)
