@@ -1,7 +1,7 @@
 """An accelerated layer as one opaque operator, for torch.compile and autograd."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -33,7 +33,7 @@ def register(layer: Layer) -> torch.Tensor:
 
 @torch.library.custom_op("gemmsmith::run_layer", mutates_args=())
 def run_layer(
-    x: torch.Tensor, handle: torch.Tensor, shape: list[int], dtype: torch.dtype, channels_last: bool
+    x: torch.Tensor, handle: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool
 ) -> torch.Tensor:
     """The arguments after `handle` describe the result to the compiler."""
     layer = _layers.get(int(handle))
@@ -51,7 +51,7 @@ def run_layer(
 
 @run_layer.register_fake
 def _(
-    x: torch.Tensor, handle: torch.Tensor, shape: list[int], dtype: torch.dtype, channels_last: bool
+    x: torch.Tensor, handle: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool
 ) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=x.device, memory_format=_memory_format(channels_last))
 
@@ -62,12 +62,12 @@ def _memory_format(channels_last: bool) -> torch.memory_format:
 
 # The compiler traces the backward pass ahead of time, so the refusal has to be an operator too.
 @torch.library.custom_op("gemmsmith::refuse_gradient", mutates_args=())
-def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+def _refuse_gradient(gradient: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     raise RuntimeError(_NO_AUTOGRAD)
 
 
 @_refuse_gradient.register_fake
-def _(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+def _(gradient: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return gradient.new_empty(shape)
 
 
