@@ -1,8 +1,8 @@
 """An accelerated layer as one opaque operator, for torch.compile and autograd."""
 
 import secrets
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, Sequence  # noqa: UP035 (the only one that torch 2.6 reads)
 from weakref import WeakValueDictionary
 
 import torch
