@@ -46,6 +46,11 @@ def check_attention(seeds):
     return attention.check_attention(host_backend().instruction_sets[0], seeds, announce)
 
 
+def check_convolution_kernels(level, skipped):
+    own = [k for k in gs.kernels() if k not in host_backend().kernels() and not k.name.endswith(skipped)]
+    return [verify.check_kernel(kernel, level=level, announce=announce) for kernel in own]
+
+
 def _fewer(types, multiplier):
     """One float and one integer type for `a`, and one for `b` unless the microkernel restores its sign."""
 

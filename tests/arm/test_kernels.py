@@ -43,6 +43,13 @@ def test_kernel_does_all_that_it_declares(model, name, on_arm, exhaustive):
     assert report.ok, report
 
 
+@pytest.mark.parametrize("model", [on(model, usual=model == models.USUAL[0]) for model in models.USUAL])
+def test_depthwise_and_winograd_kernels(model, on_arm, exhaustive):
+    level, skipped = ("quick", ()) if exhaustive else ("smoke", ("f64_8x2", "f32_2x2"))
+    reports = on_arm(checks.check_convolution_kernels, level, skipped)
+    assert len(reports) == 5 - len(skipped) and all(report.ok for report in reports), reports
+
+
 @pytest.mark.parametrize("model", [on(model) for model in EMULATED])
 def test_detection(model, on_arm):
     cpu = model.cpu

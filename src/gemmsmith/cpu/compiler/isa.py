@@ -54,6 +54,10 @@ class Isa:
         """Hold a running sum in its register. LLVM would reassociate integer additions, and then spill."""
         return value
 
+    def multiply_add_narrow(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """total + unsigned · signed, in int32 lanes whose factors fit int16."""
+        return self.pin(total + unsigned * signed)
+
     def enter_default_float_mode(self) -> Value | None:
         """Round to nearest, keep subnormals and mask traps; gives what `restore_float_mode` needs."""
         return None

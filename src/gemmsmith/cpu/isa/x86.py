@@ -46,6 +46,14 @@ class X86(Isa):
         name = "llvm.x86.avx512.pshuf.b.512" if size == 64 else "llvm.x86.avx2.pshuf.b"
         return call(name, indices.type, constant(indices.type, list(table) * (size // 16)), indices)
 
+    def multiply_add_narrow(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        # As assembly, since LLVM would split it in two for a shorter latency.
+        for feature, prefix, kind in (("avx512vnni", "", "v"), ("avxvnni", "{vex} ", "x")):
+            if feature in self.features:
+                template, constraints = f"{prefix}vpdpwssd $3, $2, $0", f"={kind},0,{kind},{kind}"
+                return assembly(template, constraints, total.type, total, unsigned, signed)
+        return super().multiply_add_narrow(total, unsigned, signed)
+
     def enter_default_float_mode(self) -> Value:
         saved = _read_mxcsr()
         with when(saved & ~_MXCSR_FLAGS != _DEFAULT_MXCSR):

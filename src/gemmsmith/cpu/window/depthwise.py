@@ -40,8 +40,6 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from ..compiler.vectors import convert, load_lanes, storage_type
-from ..gemm.kernel import CpuKernel
-from ..host.machine import Cpu
 from ..planning.cost import CLOCK
 from ..runtime.program import Step
 from .pixels import Grid, Place, useful_threads
@@ -195,7 +193,7 @@ class _Filter:
                     if self.sums.is_float:
                         total.set(intrinsic("fmuladd", a, w, total.value))
                     else:
-                        total.set(self.isa.pin(total.value + a * w))
+                        total.set(self.isa.multiply_add_narrow(total.value, a, w))
 
     def _read(self, address: Value, live: Value | None) -> Value:
         type = storage_type(self.a) * (self.lanes.count if self.lanes.groups * self.lanes.inputs > 1 else 1)
@@ -286,32 +284,31 @@ class Depthwise(WindowKernel):
         )
 
 
-def depthwise_kernels(cpu: Cpu, like: CpuKernel) -> Iterator[Depthwise]:
-    isa, narrow = like.multiplier.isa, BYTES | NIBBLES
+def depthwise_kernels(float_isa: Isa, integer_isa: Isa, cycles: float) -> Iterator[Depthwise]:
     single, double, exact = (frozenset({sums}) for sums in (FLOAT32, FLOAT64, INT32))
-    for tag, sums, types in (
-        (
-            "f32",
-            FLOAT32,
-            (Types(Mode.FLOAT, FLOATS | BYTES, FLOATS, single), Types(Mode.WEIGHTS, FLOATS, narrow, single)),
-        ),
-        ("f64", FLOAT64, (Types(Mode.FLOAT, double, double, double),)),
-        ("s8", INT32, (Types(Mode.EXACT, BYTES, narrow, exact),)),
-    ):
+    narrow, zero_points = BYTES | NIBBLES, {Capability.ZERO_POINTS}
+
+    def row(tag: str, isa: Isa, more: set[Capability], *types: Types) -> Depthwise:
+        (sums,) = types[0].sums
         lanes = isa.lanes(sums)
-        extra = {FLOAT32: {Capability.ZERO_POINTS}, INT32: {Capability.ZERO_POINTS, Capability.WIDE_SUMS}}
-        yield Depthwise(
+        return Depthwise(
             name=f"{isa.name}_depthwise_{tag}_8x{lanes}",
             types=types,
-            capabilities=CAPABILITIES | extra.get(sums, set()),
+            capabilities=CAPABILITIES | more,
             requirements=(_narrow_groups(lanes), _FITS_SCRATCH, EVEN_LINES),
             arithmetic="depthwise",
             tile=(8, lanes, 1),
             isa=isa,
-            cpu=cpu,
-            cycles=like.multiplier.cycles,
+            cycles=cycles,
             sums=sums,
         )
+
+    floats = Types(Mode.FLOAT, FLOATS | BYTES, FLOATS, single), Types(Mode.WEIGHTS, FLOATS, narrow, single)
+    yield row("f32", float_isa, zero_points, *floats)
+    yield row("f64", float_isa, set(), Types(Mode.FLOAT, double, double, double))
+    yield row(
+        "s8", integer_isa, zero_points | {Capability.WIDE_SUMS}, Types(Mode.EXACT, BYTES, narrow, exact)
+    )
 
 
 def _narrow_groups(lanes: int) -> Requirement:

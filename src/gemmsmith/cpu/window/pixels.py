@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ...core.arrays import Spec
-from ...core.dtypes import FLOAT32
 from ...core.geometry import Window
 from ...core.scope import top
 from ...core.sizes import Int, ceil_div, largest, smallest
 from ..compiler.ir import PTR, Contents, Field, Nested, Record, Value, loop, maximum, minimum, when
-from ..gemm.kernel import CpuKernel
 from ..gemm.records import Extent
-from ..planning.table import CpuTable
 
 _LEAST_PER_THREAD = 4000  # cycles of work that repay another thread
 _BALANCED_TASK = 40_000  # cycles; tasks of this size let a thread that is late or slow give work away
@@ -133,14 +130,3 @@ class Grid(NamedTuple):
 
 def useful_threads(cycles: float, threads: int) -> int:
     return max(1, min(threads, int(cycles / _LEAST_PER_THREAD)))
-
-
-def vector_kernel(table: CpuTable) -> CpuKernel:
-    """The best float32 product in vectors of a fixed length, whose instruction set window steps use."""
-    return next(
-        kernel
-        for kernel in table.kernels()
-        if FLOAT32 in kernel.stores
-        and kernel.multiplier.in_registers
-        and not kernel.multiplier.isa.scalable_bytes
-    )

@@ -31,7 +31,7 @@ from ..gemm.records import Extent
 from ..planning.table import CpuTable
 from ..runtime.program import Program
 from .mapping import Form, Job, Reader, add_mapping, map_channels
-from .pixels import Levels, vector_kernel
+from .pixels import Levels
 
 Pair = tuple[Int, Int]
 
@@ -72,7 +72,7 @@ def add_pooling(
     window = Window(pooling.taps, pooling.stride, pooling.dilation, (top, left), (out.shape[1], out.shape[2]))
     counted = (top, bottom, left, right) if pooling.count_padding else (0, 0, 0, 0)
     margins = _Margins.of(**dict(zip(_Margins.members, counted, strict=True)))
-    isa, dilated = vector_kernel(table).multiplier.isa, tuple(pooling.dilation) != (1, 1)
+    isa, dilated = table.vector_isa, tuple(pooling.dilation) != (1, 1)
     generator = _Pool(isa, pooling.kind == "average", dilated, Form.of(x, out, levels))
     add_mapping(program, generator, margins, window, (x, out), places, levels, math.prod(pooling.taps))
 

@@ -29,7 +29,7 @@ from ..gemm.records import Extent
 from ..planning.table import CpuTable
 from ..runtime.program import Program
 from .mapping import Form, Job, Reader, add_mapping, map_channels
-from .pixels import Levels, vector_kernel
+from .pixels import Levels
 
 
 class Resizing(NamedTuple):
@@ -57,7 +57,7 @@ def add_resizing(
         raise ValueError(f"an image of shape {x.shape} has no pixels to resize")
     vertical, horizontal = resizing.scales or (0.0, 0.0)
     window = Window((1, 1), (1, 1), (1, 1), (0, 0), (out.shape[1], out.shape[2]))
-    isa = vector_kernel(table).multiplier.isa
+    isa = table.vector_isa
     generator = _Resize(isa, resizing._replace(scales=None), Form.of(x, out, levels))
     scales = _Scales.of(vertical=vertical, horizontal=horizontal)
     add_mapping(

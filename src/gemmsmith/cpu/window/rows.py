@@ -14,7 +14,6 @@ from ...core.kernel import FORMULA, Capability, Requirement
 from ...core.problem import Problem
 from ...core.quantized import Operand
 from ..compiler.isa import Isa
-from ..host.machine import Cpu
 from ..host.memory import zeroed_for_weights
 from ..runtime.program import Step
 from .tiles import has_even_lines
@@ -45,7 +44,6 @@ class Arranged(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class WindowKernel(FilterKernel):
     isa: Isa
-    cpu: Cpu
     cycles: float  # of one multiplication of a vector
 
     def estimate(self, problem: Problem, threads: int) -> float:

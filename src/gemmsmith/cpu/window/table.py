@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...core.dtypes import FLOAT32
 from ...core.kernel import Kernel
 from ...core.problem import Problem
+from ..isa.avx2 import AVX_VNNI
+from ..isa.avx512 import AVX512_VNNI
 from ..planning.table import CpuTable
 from .depthwise import Depthwise, depthwise_kernels
-from .pixels import vector_kernel
 from .rows import WindowKernel
 from .winograd import Winograd, winograd_kernels
 
+_VNNI = (AVX512_VNNI, AVX_VNNI)
 _WORTH_TRANSFORMING = 1.15  # the speed-up that repays the memory which transformed filters take
 
 
@@ -21,8 +24,15 @@ class WholeTable:
 
     def __init__(self, products: CpuTable) -> None:
         self._products = products
-        cpu, like = products.cpu, vector_kernel(products)
-        self._kernels = (*products.kernels(), *depthwise_kernels(cpu, like), *winograd_kernels(cpu, like))
+        isa = products.vector_isa
+        alike = [k for k in products.kernels() if k.multiplier.isa.vector_bytes == isa.vector_bytes]
+        cycles = next(k.multiplier.cycles for k in alike if k.multiplier.isa == isa and FLOAT32 in k.stores)
+        integer_isa = next((k.multiplier.isa for k in alike if k.multiplier.isa in _VNNI), isa)
+        self._kernels = (
+            *products.kernels(),
+            *depthwise_kernels(isa, integer_isa, cycles),
+            *winograd_kernels(isa, cycles),
+        )
 
     def kernels(self) -> Sequence[Kernel]:
         return self._kernels

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,14 +27,15 @@ class Transform(NamedTuple):
     def inputs(self) -> int:
         return self.outputs + 2
 
-    def of_filters(self, taps: NDArray[Any]) -> NDArray[np.float64]:
+    def of_filters(self, taps: NDArray[np.float32], out: NDArray[np.float32]) -> None:
         """Along the first axis."""
-        points = [0.0, *(sign * p for p in self.pairs for sign in (1, -1))]
-        first, middle, last = taps.astype(np.float64, copy=False)
-        values = (
-            (first + p * (middle + p * last)) / math.prod(p - q for q in points if q != p) for p in points
-        )
-        return np.stack([*values, last])
+        first, middle, last = taps
+        out[0], out[-1] = first / math.prod(-p * p for p in self.pairs), last
+        for p, plus, minus in zip(self.pairs, out[1:-1:2], out[2:-1:2], strict=True):
+            scale = 1 / (2 * p * p * math.prod(p * p - q * q for q in self.pairs if q != p))
+            even, odd = (first + p * p * last) * scale, middle * (p * scale)
+            np.add(even, odd, out=plus)
+            np.subtract(even, odd, out=minus)
 
     def of_inputs(self, x: Sequence[Value]) -> list[Value]:
         paired = []
