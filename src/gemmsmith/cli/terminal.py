@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
             tenths_logged = int(fraction * 10)
             errors.print(f"{fraction:4.0%} {description}", soft_wrap=True)
 
-    with bar:
+    with bar if errors.is_terminal else nullcontext():
         yield progress
 
 
