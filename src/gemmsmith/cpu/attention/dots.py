@@ -24,10 +24,11 @@ from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
 from ..compiler.vectors import add_lanes, lane_numbers, part, reduce_lanes
 from ..gemm.multipliers import Multiplier
+from ..host.memory import CACHE_LINE
 from .masks import masked, note_seen
 from .records import Forms
 from .task import NO_MAXIMUM, Task, reciprocal, task_function
-from .vectors import HIDDEN, Span, any_lane, padded, spans
+from .vectors import HIDDEN, Row, Span, any_lane, padded, spans
 
 BLOCK = 64  # keys between updates of the softmax
 
@@ -44,7 +45,7 @@ class Dots:
         return self.multiplier.isa
 
     def build(self, module: Module) -> None:
-        with task_function(module) as (job, scratch, index):
+        with task_function(module) as (job, scratch, index, _):
             _DotTask(
                 Task(self.isa, self.forms, job, scratch, index, self.rows), self.multiplier, self.rows
             ).run()
@@ -118,6 +119,11 @@ class _DotTask:
                 note_seen(stop, span, biases != HIDDEN)
         return stop.value
 
+    def _prefetch(self, row: Row, span: Span, stride: Value) -> None:
+        """The same place in the next block. Without it, Zen 4 reads a long cache at under half the rate."""
+        if row.form.contiguous:
+            (row.address(span.start) + stride * BLOCK).prefetch(2)
+
     def _score(self, first: Value, block: Value, keys: Value) -> None:
         task, vector, width = self._task, self._vector, self._width
         with loop(0, keys, width) as key:
@@ -129,6 +135,7 @@ class _DotTask:
                 ]
                 for index, row in enumerate(rows):
                     values = row.read(span)
+                    self._prefetch(row, span, task.job.k.row)
                     for totals, query in zip(sums, queries, strict=True):
                         totals[index].set(self._multiplier.multiply_add(totals[index].value, query, values))
             packed, run = add_lanes([total.value for row in sums for total in row]), min(width, vector.lanes)
@@ -182,7 +189,10 @@ class _DotTask:
         vector, multiply_add = self._vector, self._multiplier.multiply_add
         sums = [[Variable(constant(vector, 0)) for _ in columns] for _ in range(self._height)]
         with loop(0, keys) as key:
-            values = [self._task.value(block + key).read(span) for span in columns]
+            row = self._task.value(block + key)
+            values = [row.read(span) for span in columns]
+            for span in columns[:: max(CACHE_LINE // (vector.lanes * row.form.dtype.itemsize), 1)]:
+                self._prefetch(row, span, self._task.job.v.row)
             for member, totals in enumerate(sums):
                 weight = (self._weights(member) + key * 4).load(F32).splat(vector)
                 for total, value in zip(totals, values, strict=True):

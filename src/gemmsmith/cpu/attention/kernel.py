@@ -20,8 +20,8 @@ class Tiling(NamedTuple):
 # SVE and SME machines use NEON's: the softmax takes turns with the products, and needs fixed vectors.
 _TILINGS: dict[tuple[str, DType], Tiling] = {
     ("amx", BFLOAT16): Tiling(32, 2, 128),
-    ("avx512bf16", BFLOAT16): Tiling(8, 3, 128),
-    ("avx512", FLOAT32): Tiling(8, 3, 64),
+    ("avx512bf16", BFLOAT16): Tiling(8, 2, 128),
+    ("avx512", FLOAT32): Tiling(8, 2, 128),
     ("avx2", FLOAT32): Tiling(4, 3, 128),
     ("neon", FLOAT32): Tiling(4, 4, 128),
     ("generic", FLOAT32): Tiling(4, 2, 128),

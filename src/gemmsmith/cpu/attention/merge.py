@@ -23,7 +23,7 @@ class Merge:
     exports: ClassVar[tuple[str, ...]] = ("task",)
 
     def build(self, module: Module) -> None:
-        with task_function(module) as (job, scratch, index):
+        with task_function(module) as (job, scratch, index, _):
             kv = KvHead(job, index)
             first = job.out.matrix(kv.batch, kv.head * job.group)
             with when(kv.parts > 1), loop(0, job.queries) as query, loop(0, job.group) as member:

@@ -14,6 +14,7 @@ from ..compiler.ir import F32, I64, PTR, Function, Module, Value, Variable, cons
 from ..gemm.multipliers import Multiplier, outer_product
 from ..isa.amx import TileProducts
 from .kernel import Tiling
+from .prefetching import streams_at
 from .vectors import in_units, padded
 
 _UNROLL = 4  # words
@@ -42,15 +43,17 @@ class Product(NamedTuple):
     of_values: bool  # it adds to its sums, and unless a matrix unit reads them A's squares are transposed
 
     def define(self, module: Module, name: str) -> Function:
-        """A function of (*a, *b, *sums, rows, vectors, depth). It rounds the rows up to whole tiles."""
+        """A function of (*a, *b, *sums, rows, vectors, depth, streams). It rounds rows up to whole tiles."""
         multiplier, width = self.multiplier, self.multiplier.isa.vector_bytes
-        with module.function(name, *(PTR, I64) * 3, I64, I64, I64, attributes="noinline") as function:
+        with module.function(name, *(PTR, I64) * 3, I64, I64, I64, PTR, attributes="noinline") as function:
             a, b, sums = (Panels(*function.arguments[index : index + 2]) for index in (0, 2, 4))
-            rows, vectors, depth = function.arguments[6:]
+            rows, vectors, depth, streams = function.arguments[6:]
 
             def multiply(count: int) -> None:
                 panels = [b.at(vector) for vector in range(count)]
                 with loop(0, rows, self.tiling.rows) as row:
+                    for stream in streams_at(streams):
+                        stream.advance()
                     first = a.at(in_units(row, multiplier.lanes))
                     places = [sums.at(vector) + row * width for vector in range(count)]
                     if isinstance(multiplier, TileProducts):

@@ -38,11 +38,11 @@ def length_of_failure(code: int) -> int:
 
 
 @contextmanager
-def task_function(module: Module) -> Iterator[tuple[Job, Value, Value]]:
-    """Define a step's `task`; gives its record, its scratch and its index."""
+def task_function(module: Module) -> Iterator[tuple[Job, Value, Value, Value]]:
+    """Define a step's `task`; gives its arguments."""
     with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
-        record, scratch, index, _ = function.arguments
-        yield Job(record, hoisted=True), scratch, index
+        record, scratch, index, followed = function.arguments
+        yield Job(record, hoisted=True), scratch, index, followed
         give(constant(I64, 0))
 
 
@@ -87,7 +87,7 @@ class Task:
         """The tables repeat the last row up to a multiple of `row_unit`."""
         self.isa, self.forms, self.job, self._free = isa, forms, job, scratch
         self._part, rest = index % job.parts, index // job.parts
-        self._kv = kv = KvHead(job, rest // job.row_blocks)
+        self.kv = kv = KvHead(job, rest // job.row_blocks)
         with when(self._part >= kv.parts):
             give(constant(I64, 0))
         # Under a causal mask the last rows take longest, so they go first.
@@ -104,7 +104,7 @@ class Task:
         self.stop = minimum(self.stop_key(self.rows - 1), part_start + kv.part_keys)
 
     def _fill_tables(self, row_unit: int) -> None:
-        job, kv = self.job, self._kv
+        job, kv = self.job, self.kv
         starts = {name: getattr(job, name).matrix(kv.batch, kv.head * job.group) for name in self._addresses}
         query, member = Variable(self._first_row // job.group), Variable(self._first_row % job.group)
         with loop(0, (self.rows + (row_unit - 1)) // row_unit * row_unit) as row:
@@ -153,13 +153,13 @@ class Task:
     def store(self, row: Value, result: Value, largest: Value, total: Value) -> None:
         """Deliver the float32 row at `result`, with its softmax's state if it covers only some keys."""
         job, vector = self.job, F32 * (self.isa.vector_bytes // 4)
-        with branch(self._kv.parts == 1) as (whole, partly):
+        with branch(self.kv.parts == 1) as (whole, partly):
             with whole:
                 out = Row(self.isa, self.forms.out, self._address("out", row), job.out.step)
                 for span in spans(job.value_depth, vector.lanes):
                     out.write(span, (result + span.start * 4).load(vector))
             with partly:
-                partial = self._kv.partial(self._part, self._first_row + row)
+                partial = self.kv.partial(self._part, self._first_row + row)
                 partial.store(largest)
                 (partial + 4).store(total)
                 with loop(0, job.value_depth * 4, vector.size) as offset:

@@ -26,12 +26,13 @@ from ..compiler.vectors import transpose
 from ..gemm.multipliers import Multiplier
 from .kernel import Tiling
 from .masks import Masks
+from .prefetching import Prefetcher
 from .products import Product
 from .records import Forms
 from .softmax import Softmax
 from .staging import Staging, new_panels
 from .task import Task, reciprocal, task_function
-from .vectors import HIDDEN, any_lane, padded, spans
+from .vectors import HIDDEN, any_lane, in_units, padded, spans
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ class Tiles:
         self.multiplier.define_exports(module)
         score = Product(self.multiplier, self.tiling, of_values=False).define(module, "score")
         add_values = Product(self.multiplier, self.tiling, of_values=True).define(module, "add_values")
-        with task_function(module) as (job, scratch, index):
+        with task_function(module) as (job, scratch, index, followed):
             task = Task(self.isa, self.forms, job, scratch, index, self.multiplier.lanes)
-            _TiledTask(task, self.multiplier, self.tiling, score, add_values).run()
+            _TiledTask(task, self.multiplier, self.tiling, score, add_values).run(followed)
 
 
 class _TiledTask:
@@ -72,9 +73,10 @@ class _TiledTask:
         self._states = task.room(staging.vectors * (Softmax.VECTORS * self._vector.size))
         self._careful, self._hid = Variable(0), Variable(0)
 
-    def run(self) -> None:
+    def run(self, followed: Value) -> None:
         """A hidden key's weight is zero, but zero times NaN is NaN. Where that may show, it tries again."""
         task, block = self._task, self._tiling.block
+        self._prefetcher = Prefetcher(task, followed)
         self._staging.queries()
         with forever() as leave_if:
             self._reset()
@@ -100,6 +102,9 @@ class _TiledTask:
     def _meet_block(self, block: Value) -> None:
         task, staging, lanes, widest = self._task, self._staging, self._vector.lanes, self._tiling.vectors
         length, strip, staged = minimum(task.stop - block, self._tiling.block), Variable(0), Variable(0)
+        strips, rows = (staging.vectors + (widest - 1)) // widest, self._tiling.rows
+        tiles = (strips * in_units(size + (rows - 1), rows) for size in (length, task.job.value_depth))
+        self._prefetcher.aim(block + self._tiling.block, self._tiling.block, *tiles)
         with forever() as leave_if:
             first, left = strip.value, staging.vectors - strip.value
             # A strip of one vector is slow, so the last two share what is left.
@@ -118,7 +123,15 @@ class _TiledTask:
 
     def _meet_strip(self, strip: Value, vectors: Value, block: Value, keys: Value) -> None:
         job, staging, whole = self._task.job, self._staging, padded(keys, self._staging.key_unit)
-        self._score(*staging.k, *staging.q.from_(strip), *self._scores, keys, vectors, job.depth)
+        self._score(
+            *staging.k,
+            *staging.q.from_(strip),
+            *self._scores,
+            keys,
+            vectors,
+            job.depth,
+            self._prefetcher.for_scores,
+        )
         with loop(0, vectors) as index:
             scores, sums, softmax = (
                 self._scores.at(index),
@@ -130,7 +143,15 @@ class _TiledTask:
             with when(self._careful.value != 0):
                 self._add_what_is_not_finite(scores, sums, block, keys)
             softmax.weigh(scores, whole, staging.per_word)
-        self._add_values(*staging.v, *self._scores, *self._sums.from_(strip), job.value_depth, vectors, whole)
+        self._add_values(
+            *staging.v,
+            *self._scores,
+            *self._sums.from_(strip),
+            job.value_depth,
+            vectors,
+            whole,
+            self._prefetcher.for_values,
+        )
 
     def _add_what_is_not_finite(self, scores: Value, sums: Value, block: Value, keys: Value) -> None:
         """Careful staging left such values out. They go to the queries that do see them."""
