@@ -77,6 +77,8 @@ class Conv2d(_Layer):
             raise ValueError(
                 f"groups is {convolution.groups}, which does not divide w's N = {shape[1]} filters"
             )
+        if convolution.groups > 1 and (scaling := self._weights._side.scaling) and scaling.block:
+            raise ValueError("w has block scales, which groups cannot share; give a scale for each filter")
         self._convolution = convolution
 
     def __call__(  # type: ignore[override]

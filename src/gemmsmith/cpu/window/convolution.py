@@ -30,6 +30,7 @@ def add_convolution(
 ) -> Kernel:
     """Append a convolution that is not empty, by the best kernel for it, which it gives.
 
+    The image's channels must be adjacent and in native byte order.
     `places` has "a", "out" and the terms. The program keeps the filters, as that kernel reads them.
     """
     kernel, _ = select(backend.table, problem, program.threads.count)
