@@ -84,12 +84,12 @@ ARCHITECTURES = {
 }
 
 
-def build(name):
+def build(name, **changes):
     """The model, and the keywords to call it with."""
     torch.manual_seed(0)
     kind, settings = ARCHITECTURES[name]
     family = getattr(transformers, name)
-    model = family(family.config_class(**settings)).eval()
+    model = family(family.config_class(**settings | changes)).eval()
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith("bias"):  # they start as zeros, which would hide one that is dropped
             parameter.data.normal_(std=0.1)

@@ -2,13 +2,18 @@ from contextlib import contextmanager
 
 import torch
 
-from gemmsmith.torch.layers import Accelerated
+from gemmsmith.torch.packed_module import PackedModule
 
-_PRODUCTS = ("aten::linear", "aten::addmm", "aten::mm", "aten::matmul", "aten::convolution")
+_PRODUCTS = ("aten::linear", "aten::addmm", "aten::mm", "aten::matmul", "aten::convolution", "aten::bmm")
 
 
 def replaced(model):
-    return [name for name, module in model.named_modules() if isinstance(module, Accelerated)]
+    return [name for name, module in model.named_modules() if isinstance(module, PackedModule)]
+
+
+def blank(model):
+    with torch.device("meta"):
+        return type(model)(model.config)
 
 
 def relative_error(actual, expected):
@@ -20,3 +25,14 @@ def no_product_in_torch():
     with torch.autograd.profiler.profile() as profile:
         yield
     assert not [event.name for event in profile.function_events if event.name in _PRODUCTS]
+
+
+@contextmanager
+def untouched(model):
+    def state():
+        tensors = [*model.parameters(), *model.buffers()]
+        return [(type(module), module.training) for module in model.modules()], list(map(id, tensors))
+
+    before = state()
+    yield
+    assert state() == before

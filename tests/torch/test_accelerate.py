@@ -13,7 +13,7 @@ import gemmsmith as gs
 from gemmsmith.cpu.device import CpuBackend
 from gemmsmith.torch import accelerate
 from tests.support import run_python
-from tests.torch.support import relative_error, replaced
+from tests.torch.support import no_product_in_torch, relative_error, replaced
 
 
 def mlp():
@@ -68,18 +68,32 @@ def test_precisions(dtype, weights, quantize_input, tolerance):
         {"kernel_size": 1},
         {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "bias": False},
         {"kernel_size": 4, "padding": "same"},
+        {"kernel_size": 3, "groups": 2},
+        {"kernel_size": 3, "padding": 1, "groups": 8},
     ],
 )
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_convolutions_keep_values_and_layout(geometry, memory_format, requires_grad):
-    eager, fast = both(nn.Sequential(nn.Conv2d(3, 8, **geometry), nn.ReLU()).eval())
-    x = torch.randn(2, 3, 9, 11).contiguous(memory_format=memory_format).requires_grad_(requires_grad)
+    eager, fast = both(nn.Sequential(nn.Conv2d(8, 8, **geometry), nn.ReLU()).eval())
+    x = torch.randn(2, 8, 9, 11).contiguous(memory_format=memory_format).requires_grad_(requires_grad)
     assert replaced(fast) == ["0"]
     assert_close(fast(x), eager(x), check_stride=True)
     assert_close(fast[0](x).relu_(), eager(x))
     assert_close(fast(x[0]), eager(x[0]))
+    assert_close(fast.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize(
+    "geometry", [{}, {"stride": 2, "padding": 3}, {"groups": 8, "dilation": 2, "padding": "same"}]
+)
+def test_convolutions_of_one_axis(geometry):
+    eager, fast = both(nn.Sequential(nn.Conv1d(8, 8, 3, **geometry), nn.ReLU()).eval())
+    x = torch.randn(2, 8, 11)
+    with no_product_in_torch():
+        results = [fast(each) for each in (x, x[0], x.mT.contiguous().mT)]
+    assert_close(results, [eager(x), eager(x[0]), eager(x)], check_stride=True)
     assert_close(fast.state_dict(), eager.state_dict())
 
 
@@ -101,7 +115,6 @@ def test_the_log_tells_what_was_replaced_fused_and_skipped(caplog):
         "left": mlp(),
         "custom": Custom(2, 2),
         "wide": nn.Linear(2, 2).double(),
-        "grouped": nn.Conv2d(4, 4, 1, groups=2),
         "reflecting": nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
     }
     with caplog.at_level(logging.INFO, "gemmsmith.torch"):
@@ -113,7 +126,6 @@ def test_the_log_tells_what_was_replaced_fused_and_skipped(caplog):
         "skipped left.0",
         "Custom",
         "float64",
-        "2 groups",
         "reflect",
         "'typo'",
     ):

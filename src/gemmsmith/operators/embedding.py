@@ -16,10 +16,14 @@ from ..core.dtypes import as_dtype
 from ..core.plan_cache import PlanCache
 from ..core.quantized import read_block as read_block
 from ..core.terms import ELEMENTWISE
+from .calibration import Gram as Gram
 from .convolution import Conv2d
 from .layers import Gemm
 from .packed import Packed
 from .product import Site
+from .saving import save_beside as save_beside
+from .tensor_file import TensorFile as TensorFile
+from .tensor_file import check_mappable as check_mappable
 from .window import Convolution
 
 _CLASSES_KEPT = 512

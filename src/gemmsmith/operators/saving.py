@@ -33,6 +33,16 @@ _SIGNS_OF_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, Arithmet
 
 def save(path: str | os.PathLike[str], layers: Saveable | Mapping[str, Saveable]) -> None:
     """Write a layer, or a dict of them, to one safetensors file, which appears whole or not at all."""
+    save_beside(path, layers, {}, {})
+
+
+def save_beside(
+    path: str | os.PathLike[str],
+    layers: Saveable | Mapping[str, Saveable],
+    others: Mapping[str, NDArray[Any]],
+    notes: Mapping[str, str],
+) -> None:
+    """As `save`, with more tensors and more metadata, which `load` passes over."""
     # Imported here so that `import gemmsmith` stays quick.
     from ..core.atomic_file import replacing
     from .tensor_file import write_tensors
@@ -53,7 +63,7 @@ def save(path: str | os.PathLike[str], layers: Saveable | Mapping[str, Saveable]
         records.append({"name": name, "kind": kind, "settings": settings, "arrays": places})
     metadata = {"format": _FORMAT, "format_version": str(_VERSION), "layers": json.dumps(records)}
     with replacing(path) as draft, draft.open("wb") as file:
-        write_tensors(file, tensors, metadata)
+        write_tensors(file, {**tensors, **others}, {**metadata, **notes})
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -3,6 +3,7 @@
 The safetensors package checks each file, but can neither map tensors into NumPy nor align them.
 """
 
+import contextlib
 import errno
 import json
 import math
@@ -68,7 +69,8 @@ class TensorFile:
                 with safe_open(self.path, framework="numpy"):
                     self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except SafetensorError as error:
-                raise ValueError(f"{self.path} is truncated or is not a safetensors file ({error})") from None
+                problem = f"{self.path} is truncated or is not a safetensors file ({error})"
+                raise ValueError(problem + _first_cut_off(file)) from None
         start = _LENGTH_BYTES + int.from_bytes(self._mapping[:_LENGTH_BYTES], "little")
         header = json.loads(self._mapping[_LENGTH_BYTES:start])
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
@@ -88,6 +90,27 @@ class TensorFile:
         else:
             raise TypeError(f"tensor {name!r} in {self.path} has type {entry.dtype}, which is not supported")
         return np.frombuffer(self._mapping, dtype, math.prod(entry.shape), entry.offset).reshape(entry.shape)
+
+    def read_into(self, name: str, target: NDArray[Any]) -> None:
+        """Copy a tensor's bytes into a dense array, leaving none of the mapping's pages resident."""
+        with open(self.path, "rb") as file:
+            file.seek(self.entries[name].offset)
+            if file.readinto(target.reshape(-1).view(np.uint8).data) != target.nbytes:
+                raise ValueError(f"{self.path} ends inside tensor {name!r}")
+
+
+def _first_cut_off(file: BinaryIO) -> str:
+    """Words that name the first tensor to reach past the end of the file, if its header can be read."""
+    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        header = json.loads(file.read(min(length, size)))
+        ends = [
+            (fields["data_offsets"][1], name) for name, fields in header.items() if name != "__metadata__"
+        ]
+        return (
+            f"; it ends before {min(end for end in ends if _LENGTH_BYTES + length + end[0] > size)[1]!r} does"
+        )
+    return ""
 
 
 def write_tensors(file: BinaryIO, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:

@@ -22,11 +22,11 @@ class Bias:
         return (*layout_of(tensor), tensor.device) == self._layout and self._copy.equal(tensor)
 
 
-def is_usable_bias(bias: torch.Tensor, columns: int, device: torch.device) -> bool:
+def is_usable_bias(bias: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> bool:
     return (
         type(bias) is nn.Parameter
         and bias.layout is torch.strided
         and not bias.is_neg()
         and bias.dtype in FLOATS
-        and (bias.shape, bias.device) == ((columns,), device)
+        and (bias.shape, bias.device) == (shape, device)
     )

@@ -26,6 +26,7 @@ Call = Callable[[Tensor], Tensor | None]
 _ORIGIN = 64
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _ORIGIN)).from_address(_ORIGIN))
 _CPU = torch.device("cpu")
+_INT32, _INT64, _FLOAT32 = (as_dtype(name, "dtype").carrier for name in ("int32", "int64", "float32"))
 
 
 def _view(tensor: Tensor, carrier: Any) -> NDArray[Any]:
@@ -96,6 +97,30 @@ def convolution_call(
             _view(result, wanted).transpose(0, 2, 3, 1),
             get_num_threads(),
         )
+        return result
+
+    return call
+
+
+def routed_call(layer: gs.Gemm, dtype: torch.dtype) -> Callable[..., Tensor | None]:
+    """For a stack of experts: a function of the input, the experts chosen, and a float32 gate."""
+    _, depth, columns = layer.weights.shape
+    run, carrier = Embedded(layer, dtype, dtype).run_with, as_dtype(dtype, "x").carrier
+
+    def call(x: Tensor, chosen: Tensor, gate: Tensor | None) -> Tensor | None:
+        rows, choices = chosen.shape
+        if x.shape[0] != rows or x.shape[-1] != depth:
+            return None
+        result = empty_strided(
+            (rows, choices, columns), (choices * columns, columns, 1), dtype=dtype, device=_CPU
+        )
+        extras = {"experts": _view(chosen, _INT64 if chosen.dtype is torch.int64 else _INT32)}
+        if gate is not None:
+            extras["gate"] = _view(gate, _FLOAT32)
+        try:
+            run(_view(x, carrier), _view(result, carrier), get_num_threads(), **extras)
+        except IndexError:
+            return None
         return result
 
     return call

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+import gemmsmith as gs
 from gemmsmith.operators.embedding import read_block
-from gemmsmith.torch.accelerated import Accelerated, log
+from gemmsmith.torch.accelerated import Accelerated
+from gemmsmith.torch.convolution import Convolution
 from gemmsmith.torch.coverage import report_coverage
+from gemmsmith.torch.experts import Experts, uses_experts_interface
 from gemmsmith.torch.fusion import fuse_activations
-from gemmsmith.torch.layers import Conv2d, Linear
-from gemmsmith.torch.packed_weight import PackedWeight
+from gemmsmith.torch.layers import Conv1d, Conv2d, Linear
+from gemmsmith.torch.packed_module import PackedModule, log
+from gemmsmith.torch.packed_weight import PackedWeight, weight_objection
 from gemmsmith.torch.packing import BLOCK, Precision, pack_weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,57 +31,113 @@ def accelerate(
     quantize_input: str | None = None,
     block: int = BLOCK,
     fast_math: Any = False,
+    winograd: bool = False,
+    calibration: Any = None,
     skip: str | Iterable[str] = (),
 ) -> Model:
-    """Run `nn.Linear`, transformers' `Conv1D` and `nn.Conv2d` on packed weights, in place, for inference.
+    """Run a model's linear and convolution layers on packed weights, in place, for inference.
 
     `weights` is None (as they are), "bfloat16", "int8" (a scale per column), or "int4" or "uint4" (a scale
     per `block` values, with the output head in int8). `quantize_input` is None, "row" or "block". `fast_math`
-    is as for `gs.Gemm`. `skip` holds glob patterns of the names of modules to leave alone, with all that they
+    and `winograd` are as for `gs.Conv2d`. `calibration` holds batches of the model's inputs, each a tensor, a
+    tuple of arguments or a dict of keywords; integer weights are then rounded to keep each layer's results
+    close on those. `skip` holds glob patterns of the names of modules to leave alone, with all that they
     contain.
 
     Returns `model`, which after an error is as it was. The logger "gemmsmith.torch" tells what was
     replaced, fused and skipped.
     """
-    wanted = Precision(weights, quantize_input, read_block(block), fast_math)
+    wanted = Precision(weights, quantize_input, read_block(block), fast_math, bool(winograd))
     _check_arguments(model, wanted)
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str) else list(skip))
-    heads, reasons = _output_heads(model), _multiplied_by_owners(model)
-
+    reasons = _multiplied_by_owners(model)
+    plans = _plan(model, wanted, skipped, reasons)
     # Everything that can fail comes before the first change to the model.
-    conversions = []
+    packed = {} if calibration is None else _pack_calibrated(model, plans, wanted, calibration)
+    packed |= {module: _pack(module, plan) for module, plan in plans.items() if module not in packed}
+    for module, (name, kind, precision) in plans.items():
+        stand_ins = {
+            slot.name: PackedWeight.following(module.get_parameter(slot.name), each, slot.axes, precision)
+            for slot, each in zip(kind.slots(module), packed[module], strict=True)
+        }
+        kind.adopt(module, stand_ins)
+        for weight in stand_ins.values():
+            if weight.problem:
+                reasons[module] = f"its weight {weight.problem}"
+        beside = "" if weight.plain is None else ", beside the originals, which are tied or referred to"
+        log.info("replaced %s: %s weights%s", name, weight.packed.dtype, beside)
+    fuse_all(model, skipped)
+    report_coverage(model, reasons, skipped)
+    return model
+
+
+class _Plan(NamedTuple):
+    name: str
+    kind: type[PackedModule]
+    precision: Precision
+
+
+def _plan(
+    model: nn.Module, wanted: Precision, skipped: set[nn.Module], reasons: dict[nn.Module, str]
+) -> dict[nn.Module, _Plan]:
+    """The modules to convert. `reasons` gains those that have to stay, and loses those that are skipped."""
+    heads, plans = _output_heads(model), {}
     for name, module in model.named_modules():
         kind = accelerated_class(module)
         if kind is None:
             continue
-        if module in skipped or isinstance(module, Accelerated):
+        if module in skipped or isinstance(module, PackedModule):
             reasons.pop(module, None)
             log.info(
                 "skipped %s: %s",
                 name,
                 "its name matches skip" if module in skipped else "it is accelerated already",
             )
-        elif reason := reasons.get(module) or kind.objection(module) or kind.weight_objection(module.weight):
+        elif reason := reasons.get(module) or kind.objection(module) or _weight_objection(module, kind):
             reasons[module] = reason
             log.info("skipped %s: %s", name, reason)
         else:
-            precision = _precision(kind, wanted, is_head=module in heads)
-            try:
-                packed = pack_weight(module.get_parameter("weight"), kind.axes, precision)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"module {name!r} cannot be accelerated: {error}") from None
-            conversions.append((name, module, kind, precision, packed))
+            plans[module] = _Plan(name, kind, _precision(kind, wanted, is_head=module in heads))
+    return plans
 
-    for name, module, kind, precision, packed in conversions:
-        weight = PackedWeight.following(module.get_parameter("weight"), packed, kind.axes, precision)
-        kind.adopt(module, weight)
-        if weight.problem:
-            reasons[module] = f"its weight {weight.problem}"
-        beside = "" if weight.plain is None else ", beside the originals, which are tied or referred to"
-        log.info("replaced %s: %s weights%s", name, packed.dtype, beside)
-    fuse_all(model, skipped)
-    report_coverage(model, reasons, skipped)
-    return model
+
+def _weight_objection(module: nn.Module, kind: type[PackedModule]) -> str | None:
+    for slot in kind.slots(module):
+        if problem := weight_objection(module.get_parameter(slot.name), len(slot.axes), slot.device_types):
+            return f"its weight {problem}"
+    return None
+
+
+def _pack(module: nn.Module, plan: _Plan, calibration: Any = None) -> list[gs.Packed]:
+    try:
+        return [
+            pack_weight(module.get_parameter(slot.name), slot.axes, plan.precision, calibration)
+            for slot in plan.kind.slots(module)
+        ]
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"module {plan.name!r} cannot be accelerated: {error}") from None
+
+
+def _pack_calibrated(
+    model: nn.Module, plans: dict[nn.Module, _Plan], wanted: Precision, calibration: Any
+) -> dict[nn.Module, list[gs.Packed]]:
+    """The linear layers that the samples reach."""
+    from gemmsmith.torch.calibration import gather, read_batches
+
+    if wanted.weights not in _INTEGER_WEIGHTS:
+        raise ValueError(f"calibration needs weights to be one of {_INTEGER_WEIGHTS}, not {wanted.weights!r}")
+    depths = {
+        module: module.get_parameter("weight").shape[plan.kind.axes.index(0)]
+        for module, plan in plans.items()
+        if issubclass(plan.kind, Accelerated) and len(plan.kind.axes) == 2
+    }
+    grams = gather(model, depths, read_batches(calibration, model))
+    return {module: _pack(module, plans[module], gram) for module, gram in grams}
+
+
+def check_quantize_input(quantize_input: str | None) -> None:
+    if quantize_input not in (None, "row", "block"):
+        raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
 
 
 def fuse_all(model: nn.Module, skipped: set[nn.Module]) -> None:
@@ -88,15 +148,14 @@ def fuse_all(model: nn.Module, skipped: set[nn.Module]) -> None:
 
 
 def _check_arguments(model: object, precision: Precision) -> None:
-    weights, quantize_input, _, fast_math = precision
+    weights, quantize_input, _, fast_math, _ = precision
     if fast_math not in (False, True, "split"):
         raise ValueError(f"fast_math is {fast_math!r}; use False, True or 'split'")
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
     if weights not in _WEIGHTS:
         raise ValueError(f"weights is {weights!r}; use one of {', '.join(map(repr, _WEIGHTS))}")
-    if quantize_input not in (None, "row", "block"):
-        raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
+    check_quantize_input(quantize_input)
     if quantize_input and weights not in _INTEGER_WEIGHTS:
         raise ValueError(f"quantize_input needs weights to be one of {_INTEGER_WEIGHTS}, not {weights!r}")
     for name, module in model.named_modules():
@@ -135,11 +194,15 @@ def _output_heads(model: nn.Module) -> set[object]:
     return heads
 
 
-def accelerated_class(module: nn.Module) -> type[Accelerated] | None:
+def accelerated_class(module: nn.Module) -> type[PackedModule] | None:
     if isinstance(module, nn.Linear):
         return Linear
     if isinstance(module, nn.Conv2d):
         return Conv2d
+    if isinstance(module, Experts) or uses_experts_interface(module):
+        return Experts
+    if isinstance(module, nn.Conv1d):
+        return Conv1d
     if any(
         base.__name__ == "Conv1D" and base.__module__.startswith("transformers.")
         for base in type(module).__mro__
@@ -167,11 +230,13 @@ def _multiplied_by_owners(model: nn.Module) -> dict[nn.Module, str]:
     return reasons
 
 
-def _precision(kind: type[Accelerated], wanted: Precision, is_head: bool) -> Precision:
-    if wanted.weights not in _INTEGER_WEIGHTS:
-        return Precision(wanted.weights, fast_math=wanted.fast_math)
-    if kind is Conv2d:
-        return Precision(fast_math=wanted.fast_math)
+def _precision(kind: type[PackedModule], wanted: Precision, is_head: bool) -> Precision:
+    is_convolution, is_integer = issubclass(kind, Convolution), wanted.weights in _INTEGER_WEIGHTS
+    wanted = wanted._replace(winograd=wanted.winograd and is_convolution)
+    if is_convolution or not is_integer:
+        return wanted._replace(
+            weights=None if is_integer else wanted.weights, quantize_input=None, block=BLOCK
+        )
     if is_head or wanted.weights == "int8":
         return wanted._replace(weights="int8", block=BLOCK)
     return wanted

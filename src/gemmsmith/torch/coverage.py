@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from gemmsmith.torch.accelerated import Accelerated, log
+from gemmsmith.torch.packed_module import PackedModule, log
 
 _WORTH_A_WARNING = 0.01  # of the matrix weights
 _LOOKED_UP = re.compile("embed|token|table|position|bias")  # names of parameters that nothing multiplies by
@@ -23,7 +23,7 @@ def report_coverage(model: nn.Module, reasons: Mapping[nn.Module, str], skipped:
             if nn.parameter.is_lazy(weight) or weight.ndim < 2 or _LOOKED_UP.search(name):
                 continue
             total += weight.numel()
-            if module in reasons or not (module in skipped or isinstance(module, Accelerated)):
+            if module in reasons or not (module in skipped or isinstance(module, PackedModule)):
                 reason = reasons.get(module, f"{type(module).__name__} is not a layer that gemmsmith knows")
                 left[reason].append((weight.numel(), f"{prefix}.{name}".lstrip(".")))
     shares = {reason: sum(size for size, _ in weights) / max(total, 1) for reason, weights in left.items()}
@@ -41,5 +41,5 @@ def report_coverage(model: nn.Module, reasons: Mapping[nn.Module, str], skipped:
             kind,
             "; ".join(causes),
         )
-    if not any(isinstance(module, Accelerated) for module in model.modules()):
+    if not any(isinstance(module, PackedModule) for module in model.modules()):
         log.warning("no module of this %s was replaced", kind)

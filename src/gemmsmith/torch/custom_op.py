@@ -2,17 +2,12 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any, Protocol, Sequence  # noqa: UP035 (the only one that torch 2.6 reads)
+from typing import Any, Sequence  # noqa: UP035 (the only one that torch 2.6 reads)
 from weakref import WeakValueDictionary
 
 import torch
 
-
-class Layer(Protocol):
-    def forward(self, input: torch.Tensor) -> Any: ...
-
-
-_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
+_layers: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 _NO_AUTOGRAD = "gemmsmith has no autograd; take gradients through a model that is not accelerated"
 
 
@@ -23,7 +18,7 @@ def cannot_record(recorder: str) -> str:
     )
 
 
-def register(layer: Layer) -> torch.Tensor:
+def register(layer: torch.nn.Module) -> torch.Tensor:
     """A handle for `run_layer`: a tensor, so that equal blocks can share one compiled graph."""
     key = secrets.randbits(63)  # so that a graph which reaches another process finds no layer there
     _layers[key] = layer
@@ -31,22 +26,26 @@ def register(layer: Layer) -> torch.Tensor:
         return torch.tensor(key, device="cpu")
 
 
+def _forward(handle: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+    layer = _layers.get(int(handle))
+    if layer is None:
+        raise RuntimeError("this graph calls a gemmsmith layer that is not in this process; compile it again")
+    with torch.no_grad():
+        result: torch.Tensor = layer.forward(*(each.detach() for each in inputs))
+    return result
+
+
 @torch.library.custom_op("gemmsmith::run_layer", mutates_args=())
 def run_layer(
     x: torch.Tensor, handle: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool
 ) -> torch.Tensor:
     """The arguments after `handle` describe the result to the compiler."""
-    layer = _layers.get(int(handle))
-    if layer is None:
-        raise RuntimeError("this graph calls a gemmsmith layer that is not in this process; compile it again")
-    with torch.no_grad():
-        result = layer.forward(x.detach())
+    result = _forward(handle, x)
     if list(result.shape) != shape:
         raise RuntimeError(
             "a gemmsmith layer's weight has a new shape; call the model again, or compile it again"
         )
-    converted: torch.Tensor = result.to(dtype)
-    return converted.contiguous(memory_format=_memory_format(channels_last)).detach()
+    return result.to(dtype).contiguous(memory_format=_memory_format(channels_last)).detach()
 
 
 @run_layer.register_fake
@@ -54,6 +53,18 @@ def _(
     x: torch.Tensor, handle: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool
 ) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=x.device, memory_format=_memory_format(channels_last))
+
+
+@torch.library.custom_op("gemmsmith::run_experts", mutates_args=())
+def run_experts(
+    x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, handle: torch.Tensor
+) -> torch.Tensor:
+    return _forward(handle, x, chosen, shares).contiguous()
+
+
+@run_experts.register_fake
+def _(x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, handle: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(x.shape)
 
 
 def _memory_format(channels_last: bool) -> torch.memory_format:
@@ -87,12 +98,13 @@ class _WithoutGradient(torch.autograd.Function):
 without_gradient: Callable[..., torch.Tensor] = _WithoutGradient.apply
 
 
-def _remember_shape(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.shape = inputs[0].shape
+def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.shapes = [each.shape if getattr(each, "requires_grad", False) else None for each in inputs]
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _refuse_gradient(gradient, ctx.shape), None, None, None, None
+    return tuple(None if shape is None else _refuse_gradient(gradient, shape) for shape in ctx.shapes)
 
 
-run_layer.register_autograd(_backward, setup_context=_remember_shape)
+run_layer.register_autograd(_backward, setup_context=_remember_shapes)
+run_experts.register_autograd(_backward, setup_context=_remember_shapes)

@@ -1,5 +1,7 @@
 """Whether a call is an ordinary one, which gemmsmith's kernels can stand in for."""
 
+from functools import cache
+
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
@@ -11,6 +13,9 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+
+# Torch 2.6 cannot tell. A graph exported there refuses to run in another process.
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 def is_recording() -> bool:
@@ -41,6 +46,10 @@ def observer() -> str | None:
 
 def is_ordinary(x: torch.Tensor) -> bool:
     """Whether `x` is plain strided memory: sparse, nested, lazy and other kinds each have a dispatch key."""
+    return not torch._C._dispatch_keys(x).raw_repr() & ~_usual_keys(x.device)
+
+
+@cache
+def _usual_keys(device: torch.device) -> int:
     with torch.inference_mode(False):
-        usual = torch._C._dispatch_keys(torch.empty(0, device=x.device)).raw_repr()
-    return not torch._C._dispatch_keys(x).raw_repr() & ~usual
+        return torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr()

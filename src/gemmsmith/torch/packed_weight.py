@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import gemmsmith as gs
 from gemmsmith.core import fork
-from gemmsmith.torch.packing import FLOATS, Axes, Precision, checksum, pack_weight, unpack_weight
+from gemmsmith.torch.packing import FLOATS, Axes, Precision, Rows, checksum, pack_weight, unpack_weight
 from gemmsmith.torch.watching import Watch, is_aliased, layout_of, obstacle
 
 # Attributes and methods that involve neither the values nor the memory.
@@ -76,6 +76,8 @@ class PackedWeight(torch.Tensor):
     problem: str | None = None
     """Why `packed` cannot be used at present."""
 
+    rows: Rows | None = None
+    """The same values as `packed`, for an embedding to look up."""
     trainable = False
     """The caller has asked for this weight's gradient."""
 
@@ -176,7 +178,7 @@ class PackedWeight(torch.Tensor):
                 packed = pack_weight(plain, self.axes, self.precision)
             except (TypeError, ValueError) as error:
                 return f"cannot be packed ({error})"
-            self.packed, self._contents = packed, contents
+            self.packed, self.rows, self._contents = packed, None, contents
             self.data = PackedWeight.like(plain, packed, self.axes, self.precision)
         self._watch, self._wait = watch, 0
         return None
@@ -228,7 +230,12 @@ class PackedWeight(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         with bookkeeping():
             arguments = self.packed, self.axes, tuple(self.shape), self.stride(), self.dtype, self.device
-        state = {"precision": self.precision, "plain": self.plain, "_contents": self._contents}
+        state = {
+            "precision": self.precision,
+            "plain": self.plain,
+            "rows": self.rows,
+            "_contents": self._contents,
+        }
         return PackedWeight, arguments, state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -237,7 +244,7 @@ class PackedWeight(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         _, arguments, state = self.__reduce_ex__(None)
         twin = PackedWeight(*arguments)
-        twin.__setstate__(copy.deepcopy(state, memo))
+        twin.__setstate__(state | {"plain": copy.deepcopy(self.plain, memo)})
         return twin
 
     @classmethod

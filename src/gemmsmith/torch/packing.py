@@ -4,7 +4,9 @@ NumPy does the copying. A large torch operator would start OpenMP's threads, aft
 forked child, and servers load a model and then fork.
 """
 
+import math
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +29,18 @@ class Precision(NamedTuple):
     quantize_input: str | None = None
     block: int = BLOCK
     fast_math: Any = False
+    winograd: bool = False
 
     @property
     def rounds(self) -> bool:
         return bool(self.weights or self.fast_math)
+
+
+class Rows(NamedTuple):
+    """A matrix as a GGUF file holds it, where each row's bytes lie together."""
+
+    data: NDArray[np.uint8]
+    tensor_type: str
 
 
 def host_values(tensor: torch.Tensor) -> NDArray[Any]:
@@ -43,19 +53,32 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(host_values(tensor).ravel("K").view(np.uint8).data)
 
 
-def as_matrix(weight: torch.Tensor, axes: Axes) -> NDArray[Any]:
-    values = host_values(weight).transpose(np.argsort(axes))
-    return values.reshape(-1, values.shape[-1])
+def host_bytes(tensor: torch.Tensor) -> NDArray[Any]:
+    """The memory of a dense tensor, in the order that it lies in."""
+    flat = tensor.detach().cpu().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor_values(torch, flat, address_of(flat) if flat.numel() else None)
 
 
-def pack_weight(weight: torch.Tensor, axes: Axes, precision: Precision) -> gs.Packed:
-    b: Any = as_matrix(weight, axes)
+def packed_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
+    """A filter becomes a matrix. A stack of matrices, whose first axis keeps its place, stays one."""
+    *leading, columns = (shape[axes.index(axis)] for axis in range(len(axes)))
+    return (*leading, columns) if axes[0] == 0 else (math.prod(leading), columns)
+
+
+def as_matrix(values: NDArray[Any], axes: Axes) -> NDArray[Any]:
+    return values.transpose(np.argsort(axes)).reshape(packed_shape(values.shape, axes))
+
+
+def pack_weight(weight: torch.Tensor, axes: Axes, precision: Precision, calibration: Any = None) -> gs.Packed:
+    b: Any = as_matrix(host_values(weight), axes)
     if precision.weights == "bfloat16":
         b = b.astype(BFLOAT16.numpy)
     elif precision.weights == "int8":
-        b = gs.quantize(b, "int8", per="column")
-    elif precision.weights:
-        b = gs.quantize(b, precision.weights, block=precision.block)
+        b = gs.quantize(b, "int8", per="column", calibration=calibration)
+    elif precision.weights in ("int4", "uint4"):
+        b = gs.quantize(b, precision.weights, block=precision.block, calibration=calibration)
+    elif precision.weights:  # an imported format, after a write: this loses next to nothing more
+        b = gs.quantize(b, "int8", block=BLOCK)
     return gs.pack(b, fast_math=precision.fast_math, device=str(weight.device))
 
 

@@ -1,20 +1,31 @@
 """What an accelerated module has packed, and whether that still is what the module holds."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 import gemmsmith as gs
+from gemmsmith.core import fork
 from gemmsmith.torch.bias import Bias, is_usable_bias
 from gemmsmith.torch.calls import Call
 from gemmsmith.torch.packed_weight import PackedWeight, bookkeeping, weight_objection
-from gemmsmith.torch.packing import pack_weight
+from gemmsmith.torch.packing import Axes, pack_weight
 
 Parameters = dict[str, Any]  # a module's `_parameters`
 
 ABSENT: Any = object()
+
+
+class Slot(NamedTuple):
+    """A weight that a module holds."""
+
+    name: str
+    bias: str | None
+    """The name of the parameter that is added to its products."""
+    axes: Axes
+    device_types: tuple[str, ...]
 
 
 class Setup:
@@ -34,33 +45,37 @@ class State:
     weight: PackedWeight
     """The module's `weight` is this or, while others refer to that, its plain parameter."""
     bias: torch.Tensor | None
-    assigned: bool
-    """A parameter has been assigned since. Those that `functional_call` lends are not assigned."""
+    assigned: tuple[Any, Any] | None
+    """The weight and bias after an assignment, until they are taken. `functional_call` assigns nothing."""
     setup: Setup
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
     """These three describe the weight in a form that the compiler can read."""
 
-    def __init__(self, parameters: Parameters, weight: PackedWeight, device_types: Sequence[str]) -> None:
+    def __init__(self, parameters: Parameters, weight: PackedWeight, slot: Slot) -> None:
         """If `weight` does not follow the module's parameter, it replaces it."""
-        self.precision, self.device_types = weight.precision, device_types
+        self.precision, self.slot = weight.precision, slot
         self._take(parameters, weight)
 
-    def note_assignment(self) -> None:
-        self.assigned, self.setup = True, Setup()
+    def note_assignment(self, parameters: Parameters) -> None:
+        self.assigned, self.setup = (parameters.get(self.slot.name), self._bias_in(parameters)), Setup()
 
     def update(self, parameters: Parameters, settings: Any, now: bool = False) -> str | None:
         """Follow any change to the parameters and settings; or else say why the kernels cannot run."""
-        if self.assigned and (reason := self._take_assigned(parameters)):
-            return reason
-        if not self.owns(parameters):
-            return "its weight or bias is computed or lent, as by pruning, parametrize or functional_call"
+        if self.assigned or not self.owns(parameters):
+            with fork.lock:  # another thread may be in the middle of `_let_go`
+                if not self.owns(parameters):
+                    return (
+                        "its parameters are computed or lent, as by pruning, parametrize or functional_call"
+                    )
+                if self.assigned and (reason := self._take_assigned(parameters)):
+                    return reason
         weight, bias, setup = self.weight, self.bias, self.setup
         if weight.plain is not None:
             if weight.trainable and torch.is_grad_enabled() and not now:
                 return "its weight requires gradients"
-            if not weight.refresh(self.device_types, now=now):
+            if not weight.refresh(self.slot.device_types, now=now):
                 return f"its weight {weight.problem}"
             if now or weight.is_idle():
                 self._let_go(parameters, weight.release)
@@ -72,24 +87,43 @@ class State:
             return None
         with bookkeeping():
             self._describe()
-            if bias is not None and not is_usable_bias(bias, weight.packed.shape[-1], weight.device):
+            if bias is not None and not is_usable_bias(
+                bias, (*weight.packed.shape[:-2], weight.packed.shape[-1]), weight.device
+            ):
                 return "its bias is not a plain parameter with a float for each output"
             copied = None if bias is None else Bias(bias, self.precision.rounds)
         self.setup = Setup(weight.packed, copied, _snapshot(settings))
         return None
 
+    def options(self, dtype: torch.dtype) -> dict[str, Any]:
+        """For a `gs.Gemm` of the current setup."""
+        precision, bias = self.weight.precision, None if self.bias is None else self.setup.bias.values
+        return {
+            "bias": bias if bias is None or bias.ndim == 1 else bias[:, None],
+            "out_dtype": dtype,
+            "quantize_input": precision.quantize_input,
+            "fast_math": precision.fast_math,
+        }
+
     def owns(self, parameters: Parameters) -> bool:
-        held = parameters.get("weight")
-        known = held is not None and (held is self.weight or held is self.weight.plain)
-        return known and parameters.get("bias", ABSENT) is self.bias
+        """Whether the module's parameters are the ones that it was last given."""
+        held, bias = parameters.get(self.slot.name), self._bias_in(parameters)
+        if held is None or bias is ABSENT:
+            return False
+        if self.assigned is not None:
+            return held is self.assigned[0] and bias is self.assigned[1]
+        return (held is self.weight or held is self.weight.plain) and bias is self.bias
+
+    def _bias_in(self, parameters: Parameters) -> Any:
+        return None if self.slot.bias is None else parameters.get(self.slot.bias, ABSENT)
 
     def _take(self, parameters: Parameters, weight: PackedWeight) -> None:
-        self.weight, self.bias, self.assigned, self.setup = weight, parameters.get("bias"), False, Setup()
+        self.weight, self.bias, self.assigned, self.setup = weight, self._bias_in(parameters), None, Setup()
         self._let_go(parameters, weight.settle)
         self._describe()
 
     def _take_assigned(self, parameters: Parameters) -> str | None:
-        weight, axes = parameters.get("weight"), self.weight.axes
+        weight, axes = parameters.get(self.slot.name), self.slot.axes
         if type(weight) is PackedWeight:
             if weight.axes != axes:
                 return "its weight was packed for another kind of layer"
@@ -98,7 +132,7 @@ class State:
             return "its weight is not a plain parameter"
         elif weight is not self.weight.plain:
             with bookkeeping():
-                if problem := weight_objection(weight, len(axes), self.device_types):
+                if problem := weight_objection(weight, len(axes), self.slot.device_types):
                     return f"its weight {problem}"
                 try:
                     packed = pack_weight(weight, axes, self.precision)
@@ -106,18 +140,18 @@ class State:
                     return f"its weight cannot be packed ({error})"
                 weight = PackedWeight.following(weight, packed, axes, self.precision)
                 self._take(parameters, weight)
-        self.bias, self.assigned, self.setup = parameters.get("bias"), False, Setup()
+        self.bias, self.assigned, self.setup = self._bias_in(parameters), None, Setup()
         return None
 
     def _let_go(self, parameters: Parameters, release: Callable[[], None]) -> None:
         """Drop the module's reference to the plain parameter for `release`; put it back if it lives on."""
         weight = self.weight
         with bookkeeping():
-            was_plain = parameters["weight"] is not weight
-            parameters["weight"] = weight
+            was_plain = parameters[self.slot.name] is not weight
+            parameters[self.slot.name] = weight
             release()
             if was_plain and weight.plain is not None:
-                parameters["weight"] = weight.plain
+                parameters[self.slot.name] = weight.plain
 
     def _describe(self) -> None:
         with bookkeeping():

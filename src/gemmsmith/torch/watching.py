@@ -12,6 +12,10 @@ from pathlib import Path
 import torch
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# The CPU builds of torch 2.6 lack the function. There the count follows the object's table of methods.
+_use_count = getattr(
+    torch._C, "_storage_Use_Count", lambda address: ctypes.c_uint32.from_address(address + 8).value
+)
 
 
 class Watch:
@@ -70,7 +74,7 @@ def is_aliased(tensor: torch.Tensor) -> bool:
 
 def _users(tensor: torch.Tensor) -> tuple[int, int, int]:
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), tensor._use_count()  # type: ignore[attr-defined]
+    return _use_count(storage._cdata), sys.getrefcount(storage), tensor._use_count()  # type: ignore[attr-defined]
 
 
 _ONE_USER = _users(torch.empty(1, device="cpu"))
