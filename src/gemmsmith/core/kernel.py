@@ -21,6 +21,9 @@ class Capability(enum.Enum):
     VIEWS = "rows or batches that span several axes"
     INDIRECT = "indirect input"
     ACCUMULATE = "accumulate"
+    ELEMENTWISE = "a residual or a gate"
+    ROWS = "rows that are picked by index"
+    EXPERTS = "experts"
     BIAS = "a bias"
     ACTIVATION = "an activation"
     ZERO_POINTS = "zero points"
@@ -43,6 +46,9 @@ _NEEDED: dict[Capability, Callable[[Problem], object]] = {
     ),
     Capability.INDIRECT: lambda problem: problem.window,
     Capability.ACCUMULATE: lambda problem: problem.epilogue.accumulate,
+    Capability.ELEMENTWISE: lambda problem: problem.epilogue.residual or problem.epilogue.gate,
+    Capability.ROWS: lambda problem: problem.routing and problem.routing.rows,
+    Capability.EXPERTS: lambda problem: problem.routing and problem.routing.experts,
     Capability.BIAS: lambda problem: problem.epilogue.bias,
     Capability.ACTIVATION: lambda problem: problem.epilogue.activation,
     Capability.ZERO_POINTS: lambda problem: problem.b_shifted or "a_zero" in problem.terms,
@@ -60,6 +66,7 @@ FORMULA = frozenset(
         Capability.BATCHES,
         Capability.VIEWS,
         Capability.ACCUMULATE,
+        Capability.ELEMENTWISE,
         Capability.BIAS,
         Capability.ACTIVATION,
         Capability.REQUANTIZE,

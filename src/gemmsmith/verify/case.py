@@ -13,6 +13,7 @@ NIBBLES = ("int4", "uint4")
 NARROW = (*BYTES, *NIBBLES, "float8_e4m3fn")  # the types of quantised weights
 WIDE = ("float64", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ROUNDINGS = ("nearest_even", "gemmlowp", "double_half_up", "ruy")
+OFFSET_ROUNDINGS = ("floor", "nearest_away")  # of `integer_scale` and `float_scale`
 CLAMPS = ("relu", "relu6", "clamp")
 EXTREMES = ("min_min", "min_max", "max_min", "max_max")
 LAYOUTS = (
@@ -26,6 +27,14 @@ LAYOUTS = (
     "pitched",
     "pitched_transposed",
 )
+
+_SPREADS = (
+    "scalar",
+    "row",
+    "column",
+    "matrix",
+    "full",
+)  # how far an array that broadcasts to the result varies
 
 # Filter size, stride, padding and dilation.
 WINDOWS: dict[str, tuple[tuple[int, int], Any, Any, Any]] = {
@@ -61,14 +70,17 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "out_layout": (*LAYOUTS, "fresh"),
     "edge": ("end", "start"),
     "values": ("random", "whole", "ties", "nan", *EXTREMES),
-    "bias": (None, "scalar", "row", "column", "matrix", "full"),
+    "bias": (None, *_SPREADS),
+    "residual": (None, *_SPREADS, "out"),
+    "gate": (None, *_SPREADS, "out"),
+    "routing": (None, "rows", "experts", "experts_apart", "both"),
     "activation": (None, *FUNCTIONS),
     "a_scale": (None, "tensor", "row"),
     "a_zero": (None, "tensor", "row"),
     "b_scale": (None, "tensor", "column", "block"),
     "b_format": (None, *GGUF_TYPES, *VARIATIONS),
     "b_zero": (None, "tensor", "column", "block"),
-    "rounding": (None, *ROUNDINGS),
+    "rounding": (None, *ROUNDINGS, *OFFSET_ROUNDINGS),
     "quantize_input": (None, "row", "block"),
 }
 
@@ -101,7 +113,11 @@ class Case:
     alpha: float = 1.0
     beta: float = 1.0
     activation: str | None = None
+    parameters: bool = False  # for an activation that is the plain function without them
     accumulate: bool = False
+    residual: str | None = None
+    gate: str | None = None
+    routing: str | None = None  # "experts_apart" gives each choice its own row of a
     a_scale: str | None = None  # None is a plain array
     a_zero: str | None = None
     b_scale: str | None = None
@@ -109,7 +125,7 @@ class Case:
     block: int = 32
     b_format: str | None = None  # a GGUF type decides b, its scales and its block
     rounding: str | None = None  # None does not requantise
-    fixed_point: bool = False
+    fixed_point: bool = False  # the stage has a multiplier rather than a scale
     bounds: bool = False
     fast_math: bool = False
     quantize_input: str | None = None
@@ -138,6 +154,10 @@ class Case:
     @property
     def command(self) -> str:
         return f"gemmsmith verify --case '{self}'"
+
+    @property
+    def has_experts(self) -> bool:
+        return self.routing not in (None, "rows")
 
     @property
     def sums_are_integers(self) -> bool:
@@ -169,9 +189,29 @@ def legal(case: Case) -> Case:
     """The nearest case that the contract allows: options that make no sense together are dropped."""
     if case.a == "float64" != case.b:
         case = case.but(entry="matmul")  # narrower packed weights are refused
-    for repair in (_legal_geometry, _legal_format, _legal_operands, _legal_result, _legal_epilogue):
+    for repair in (
+        _legal_routing,
+        _legal_geometry,
+        _legal_format,
+        _legal_operands,
+        _legal_result,
+        _legal_epilogue,
+    ):
         case = case.but(**repair(case))
     return case
+
+
+def _legal_routing(case: Case) -> dict[str, Any]:
+    if not case.routing or case.device != "cpu" or case.entry == "conv" or case.a == "float64" != case.b:
+        return {"routing": None}
+    changes = {"entry": "layer", "view": None, "batch": "b" if case.batch and not case.has_experts else None}
+    if (
+        case.has_experts
+        and case.b_scale != "block"
+        and (case.fixed_point or case.rounding in OFFSET_ROUNDINGS)
+    ):
+        changes["b_scale"] = "tensor"  # the result's scale follows from it
+    return changes
 
 
 def _legal_geometry(case: Case) -> dict[str, Any]:
@@ -252,11 +292,13 @@ def _legal_result(case: Case) -> dict[str, Any]:
         and case.a_scale != "row"
         and not (case.bias and case.real_bias)
         and case.activation in (None, *CLAMPS)
+        and not (case.residual or case.gate)
     )
     return {
         "out": case.out if case.out in (*BYTES, "int16") else "int8",
         "rounding": case.rounding if exact else "nearest_even",
-        "fixed_point": case.fixed_point and exact and case.rounding != "nearest_even",
+        "fixed_point": exact
+        and (case.rounding in OFFSET_ROUNDINGS or (case.fixed_point and case.rounding != "nearest_even")),
     }
 
 
@@ -269,4 +311,12 @@ def _legal_epilogue(case: Case) -> dict[str, Any]:
         changes |= {"alpha": 1.0, "beta": 1.0}
     if case.result_is_integer and case.activation not in ("relu", "clamp"):
         changes["activation"] = None
+    changes["parameters"] = (
+        case.parameters and case.activation in ("silu", "tanh", "hardsigmoid") and not case.result_is_integer
+    )
+    for name in ("residual", "gate"):
+        if case.result_is_integer:
+            changes[name] = None
+        elif getattr(case, name) == "out" and (case.rounding or case.out_layout == "fresh"):
+            changes[name] = "full"
     return changes

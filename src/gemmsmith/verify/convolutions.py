@@ -5,7 +5,16 @@ from collections.abc import Iterator
 
 from gemmsmith.core.kernel import Capability, Kernel, Types
 from gemmsmith.core.rules import Mode
-from gemmsmith.verify.case import CHOICES, EXTREMES, LAYOUTS, ROUNDINGS, WINDOWS, Case, legal
+from gemmsmith.verify.case import (
+    CHOICES,
+    EXTREMES,
+    LAYOUTS,
+    OFFSET_ROUNDINGS,
+    ROUNDINGS,
+    WINDOWS,
+    Case,
+    legal,
+)
 from gemmsmith.verify.probes import Changes, Level
 
 _ZERO_POINTS = {"a_scale": "tensor", "a_zero": "tensor", "b_scale": "column", "b_zero": "column"}
@@ -72,7 +81,9 @@ def _dense(lanes: int, level: Level) -> Iterator[Changes]:
 
 def _epilogues(kernel: Kernel, level: Level) -> Iterator[Changes]:
     yield {"bias": "full", "alpha": 1.5, "beta": -0.5, "accumulate": True, "activation": "silu"} | {
-        "out_layout": "padded"
+        "out_layout": "padded",
+        "residual": "full",
+        "gate": "out",
     }
     exact = kernel.types[0].mode is Mode.EXACT
     roundings = ROUNDINGS if exact and level != "smoke" else ROUNDINGS[:1]
@@ -80,4 +91,6 @@ def _epilogues(kernel: Kernel, level: Level) -> Iterator[Changes]:
     if level == "full":
         yield from ({side: layout} for side in ("a_layout", "b_layout", "out_layout") for layout in LAYOUTS)
         yield from ({"activation": name} for name in CHOICES["activation"][1:])
+        yield from ({"rounding": rounding} for rounding in OFFSET_ROUNDINGS)
+        yield from ({"residual": spread, "gate": spread} for spread in CHOICES["gate"])
         yield from ({"bias": bias, "out_layout": "fresh"} for bias in CHOICES["bias"])

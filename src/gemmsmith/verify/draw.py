@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 
 # More batches than planes, so that taking one count for the other goes wrong.
 PLANES = 2
+CHOSEN, _EXPERTS, _SPARE_ROWS = 2, 5, 3
 _BATCHES: dict[str | None, tuple[Shape, Shape]] = {
     "a": ((3,), ()),
     "b": ((), (3,)),
@@ -29,6 +30,10 @@ def operand_shapes(case: Case) -> tuple[Shape, Shape]:
     m, n, k = case.m, case.n, case.k
     if case.entry == "conv":
         return (2, 5, m + 2, case.groups * k), (*WINDOWS[case.window][0], k, n)
+    if case.routing:
+        rows = m + _SPARE_ROWS * (case.routing in ("rows", "both"))
+        stack = (_EXPERTS,) if case.has_experts or case.batch else ()
+        return (rows, CHOSEN, k) if case.routing == "experts_apart" else (rows, k), (*stack, k, n)
     if case.batch == "vector_a":
         return (k,), (k, n)
     if case.batch == "vector_b":
@@ -48,10 +53,14 @@ def out_shape(case: Case, result: Shape) -> Shape:
 
 
 def bias_shape(case: Case, result: Shape) -> Shape:
+    if case.has_experts and case.bias == "column":
+        return _EXPERTS, 1, 1
+    return spread_shape(str(case.bias), (_EXPERTS, 1, case.n) if case.has_experts else result)
+
+
+def spread_shape(spread: str, result: Shape) -> Shape:
     column = (result[-2], 1) if len(result) > 1 else ()
-    return {"scalar": (), "row": result[-1:], "column": column, "matrix": result[-2:], "full": result}[
-        str(case.bias)
-    ]
+    return {"scalar": (), "row": result[-1:], "column": column, "matrix": result[-2:], "full": result}[spread]
 
 
 class Values:
@@ -79,6 +88,18 @@ class Values:
                 low, high, shape, np.uint64 if low == 0 else np.int64, endpoint=True
             )
         return values.astype(dtype_named(name))
+
+    def indices(self) -> dict[str, Array]:
+        """The call's `rows` and `experts`. Some experts are popular, and the second is never chosen."""
+        case, found = self._case, {}
+        dtype = ("int64", "int32")[case.seed % 2]
+        if case.routing in ("rows", "both"):
+            found["rows"] = self.random.integers(0, case.m + _SPARE_ROWS, case.m).astype(dtype)
+        if case.has_experts:
+            found["experts"] = self.random.choice(
+                _EXPERTS, (case.m, CHOSEN), p=(0.1, 0, 0.05, 0.25, 0.6)
+            ).astype(dtype)
+        return found
 
     def reals(self, shape: Shape, size: float = 1) -> Array:
         return np.array(

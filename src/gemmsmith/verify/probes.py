@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 from gemmsmith.core.kernel import Capability, Kernel, Types, needs
 from gemmsmith.core.rules import Mode
-from gemmsmith.verify.case import BYTES, CHOICES, EXTREMES, FLOATS, LAYOUTS, ROUNDINGS, Case, legal
+from gemmsmith.verify.case import BYTES, CHOICES, EXTREMES, FLOATS, LAYOUTS, Case, legal
 from gemmsmith.verify.trial import Trial
 
 # "smoke" is for slow simulators, "quick" for every change, and "full" for a user's own hardware.
 Level = Literal["smoke", "quick", "full"]
 Changes = dict[str, Any]
 
-_ACTIVATIONS = CHOICES["activation"][1:]
+_ACTIVATIONS, _ROUNDINGS = CHOICES["activation"][1:], CHOICES["rounding"][1:]
 _ZERO_POINTS = {"a_scale": "tensor", "a_zero": "tensor", "b_scale": "column", "b_zero": "column"}
 _LONG_K = 4201  # past any kernel's K block
 
@@ -46,9 +46,30 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"accumulate": True},
         {"accumulate": True, "out_layout": "strided", "alpha": -0.5},
     ],
+    Capability.ELEMENTWISE: [
+        {"residual": "out", "gate": "full", "out": "float32", "activation": "relu"},
+        {"residual": "row", "gate": "out", "out": "float32", "batch": "both", "k": _LONG_K},
+        {
+            "residual": "matrix",
+            "gate": "column",
+            "batch": "a",
+            "rounding": "nearest_even",
+            "out_layout": "strided",
+        },
+    ],
+    Capability.ROWS: [
+        {"routing": "rows"},
+        {"routing": "rows", "batch": "b", "a_layout": "transposed", "a_scale": "row", "a_zero": "row"},
+    ],
+    Capability.EXPERTS: [
+        {"routing": "experts"},
+        {"routing": "experts_apart", "m": 150, "bias": "full", "gate": "column", "residual": "out"},
+        {"routing": "both", "k": _LONG_K, "a_scale": "row", "a_zero": "row", "out_layout": "padded"},
+    ],
     Capability.BIAS: [{"bias": bias, "alpha": 1.5, "beta": -0.5} for bias in CHOICES["bias"][1:]]
     + [{"bias": "row", "beta": 0.0}],
-    Capability.ACTIVATION: [{"activation": name, "values": "nan"} for name in ("relu", "clamp", "gelu")],
+    Capability.ACTIVATION: [{"activation": name, "values": "nan"} for name in ("relu", "clamp", "gelu")]
+    + [{"activation": name, "parameters": True} for name in ("silu", "tanh")],
     Capability.ZERO_POINTS: [
         _ZERO_POINTS,
         {"b_scale": "tensor", "b_zero": "tensor", "out": "int32"},
@@ -72,7 +93,7 @@ EXAMPLES: dict[Capability, list[Changes]] = {
             {"values": "ties", "k": 3},
             {"fixed_point": True, "bounds": True, "activation": "relu6"},
         )
-        for rounding, out in zip(ROUNDINGS, ("int8", "uint8", "int16", "int8"), strict=True)
+        for rounding, out in zip(_ROUNDINGS, ("int8", "uint8", "int16") * 2, strict=True)
     ],
     Capability.QUANTIZE_ROWS: [{"quantize_input": "row"}],
     Capability.QUANTIZE_BLOCKS: [{"quantize_input": "block"}],
@@ -89,6 +110,8 @@ _FIELDS = {
     Capability.BATCHES: ("batch",),
     Capability.VIEWS: ("view",),
     Capability.ACCUMULATE: ("accumulate",),
+    Capability.ELEMENTWISE: ("residual", "gate"),
+    Capability.ROWS: ("routing",),
     Capability.BIAS: ("bias",),
     Capability.ACTIVATION: ("activation",),
     Capability.ZERO_POINTS: ("a_zero", "b_zero"),
@@ -195,9 +218,10 @@ def bundles(kernel: Kernel) -> list[Changes]:
         planes_out
         | _ZERO_POINTS
         | {"batch": "both", "bias": "full", "alpha": 1.5, "beta": -0.5}
+        | {"residual": "out", "gate": "matrix"}
         | {"activation": _ACTIVATIONS[pick % len(_ACTIVATIONS)]},
         _ZERO_POINTS
-        | {"rounding": ROUNDINGS[pick % len(ROUNDINGS)], "bias": "row", "activation": "relu", "batch": "a"},
+        | {"rounding": _ROUNDINGS[pick % len(_ROUNDINGS)], "bias": "row", "activation": "relu", "batch": "a"},
     ]
 
 
@@ -221,6 +245,8 @@ def geometries(kernel: Kernel, level: Level) -> Iterator[Changes]:
     yield {"values": "nan"}
     yield {"out_layout": "fresh"}
     yield from ({"batch": batch} for batch in ("vector_a", "vector_b"))
+    if Capability.EXPERTS in kernel.capabilities:
+        yield from ({"routing": routing, "m": 3 * rows} for routing in CHOICES["routing"][1:])
     for capability in (Capability.BATCHES, Capability.VIEWS, Capability.INDIRECT):
         if capability in kernel.capabilities:
             yield from EXAMPLES[capability][: None if level == "full" else 6]

@@ -31,6 +31,8 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     )
     for name in ("real_bias", "accumulate", "fixed_point", "bounds", "fast_math"):
         fields[name] = family.random() < 0.25
+    fields |= {name: _perhaps(family, 0.25, CHOICES[name]) for name in ("residual", "gate")}
+    fields["parameters"] = family.random() < 0.5
 
     fields["b_format"] = _perhaps(family, 0.5 * (b in NARROW), CHOICES["b_format"])
 
@@ -44,6 +46,7 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     if fields["entry"] == "conv":
         fields |= {"groups": own.choice((1, 1, 1, 2, 3, 17)), "winograd": own.random() < 0.5}
         fields["k"] = own.choice((1, 1, 2, fields["k"])) if fields["groups"] > 1 else fields["k"]
+    fields["routing"] = _perhaps(own, 0.2, CHOICES["routing"])
     return legal(Case(device, seed=seed, repeated=own.random() < 0.5, **fields))
 
 

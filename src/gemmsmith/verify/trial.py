@@ -22,6 +22,8 @@ from gemmsmith.verify.case import WINDOWS, Case
 from gemmsmith.verify.memory import Memory, Placed
 
 _PARAMETERS = {"clamp": (-1.0, 2.0), "leaky_relu": (0.2,), "elu": (1.5,), "linear": (-0.5, 0.25)}
+_OPTIONAL_PARAMETERS = {"silu": (-1.7,), "tanh": (1.7, 0.6), "hardsigmoid": (0.2, 0.4)}
+_ELEMENTWISE = ("residual", "gate")
 _INTEGER_CLAMP = (-3000, 20000)
 
 
@@ -46,7 +48,14 @@ class Trial:
         if case.entry == "conv":
             self._geometry |= {"groups": case.groups, "winograd": case.winograd}
         formula = reference.conv2d if case.entry == "conv" else reference.matmul
-        self._reference = partial(formula, host_a, host_b, **self._geometry)
+        # The call's further operands; the indices are drawn here, since the reference needs them.
+        indices = self._values.indices()
+        self._extras = {name: self._place(name, values, case.out_layout) for name, values in indices.items()}
+        host_a = _picked(host_a, indices["rows"]) if "rows" in indices else host_a
+        if case.has_experts:
+            self._reference = partial(reference.experts, host_a, host_b, indices["experts"])
+        else:
+            self._reference = partial(formula, host_a, host_b, **self._geometry)
         left, right = Operand.of(host_a), Operand.of(host_b)
         self._dtype = dtype_named(case.out) if case.out else result_type(left, right)
 
@@ -63,6 +72,13 @@ class Trial:
         }
         self._bias = self._place("bias", self._bias_values(), case.out_layout) if case.bias else None
         self._out = None if case.out_layout == "fresh" else self._place_out()
+        for name in _ELEMENTWISE:
+            if (spread := getattr(case, name)) not in (None, "out"):
+                dtype = (
+                    self._dtype if "float" in self._dtype.name and case.seed % 2 == 0 else np.dtype("float32")
+                )
+                values = self._values.addend(draw.spread_shape(spread, self._shape), dtype)
+                self._extras[name] = self._place(name, values, case.out_layout)
 
     def run(self) -> Any:
         return self._call(explain=False)
@@ -90,9 +106,11 @@ class Trial:
             )
         options = read_options(bias=self._bias and self._bias.array, kernel=None, **self.options)
         out = as_array(self._out.array, "out").spec if self._out else None
-        return describe(
-            a, b, out, case.accumulate, options, None if case.entry == "matmul" else "packed", window
-        )
+        extras = {
+            name: as_array(placed.array, name).spec for name, placed in self._extras_with(self._out).items()
+        }
+        layout = None if case.entry == "matmul" else "packed"
+        return describe(a, b, out, case.accumulate, options, layout, window, extras=extras)
 
     def judge(self, result: Any) -> str | None:
         """None if the call that returned `result` did all it should and no more, else what went wrong."""
@@ -117,7 +135,9 @@ class Trial:
         return self.expected().mismatch(got)
 
     def expected(self) -> reference.Expected:
+        extras = self._extras_with(self._out)
         return self._reference(
+            **{name: extras[name].original for name in _ELEMENTWISE if name in extras},
             bias=self._bias.original if self._bias else None,
             previous=self._out.original if self._out and self.case.accumulate else None,
             **self.options,
@@ -134,9 +154,21 @@ class Trial:
             b = gs.pack(b, fast_math=case.fast_math, device=case.device) if case.entry == "packed" else b
             operator = gs.explain if explain else gs.matmul
             call = partial(operator, self.a, b, accumulate=case.accumulate, **options)
+
+        def call_into(out: Placed | None) -> Any:
+            return call(
+                out=out and out.array,
+                **{name: placed.array for name, placed in self._extras_with(out).items()},
+            )
+
         if case.repeated and not explain:
-            call(out=self._out and Placed(self._out.original, case.out_layout, case.edge, self._memory).array)
-        return call(out=self._out and self._out.array)
+            call_into(self._out and Placed(self._out.original, case.out_layout, case.edge, self._memory))
+        return call_into(self._out)
+
+    def _extras_with(self, out: Placed | None) -> dict[str, Placed]:
+        return self._extras | {
+            name: out for name in _ELEMENTWISE if out and getattr(self.case, name) == "out"
+        }
 
     def _place(self, name: str, values: Array, layout: str) -> Placed:
         self._inputs[name] = Placed(values, layout, self.case.edge, self._memory)
@@ -163,13 +195,18 @@ class Trial:
         if self.case.entry == "conv":
             one_channel = np.zeros((*a[:-1], 1)), np.zeros((*b[:2], 1, 1))
             return (*reference.conv2d(*one_channel, **self._geometry).value.shape[:-1], b[-1])
+        if self.case.routing:
+            return (
+                (self.case.m, draw.CHOSEN, b[-1]) if self.case.has_experts else (*b[:-2], self.case.m, b[-1])
+            )
         return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
     def _activation(self) -> Any:
         name = self.case.activation
         if name == "clamp" and self.case.result_is_integer:
             return gs.Activation(name, *_INTEGER_CLAMP)
-        return gs.Activation(name, *_PARAMETERS[name]) if name in _PARAMETERS else name
+        parameters = _OPTIONAL_PARAMETERS if self.case.parameters else _PARAMETERS
+        return gs.Activation(name, *parameters[name]) if name in parameters else name
 
     def _requantize(self, product_scale: float) -> Any:
         """An output stage under which results fill their type and a few saturate."""
@@ -186,6 +223,13 @@ class Trial:
         shape = (case.n,) if case.b_scale == "column" else ()
         multiplier = random.integers(2**30, 2**30 + 1 if case.values == "ties" else 2**31, shape)
         shift = np.clip(round(math.log2(scale / (product_scale or 1))) - random.integers(0, 2, shape), -8, 30)
+        if case.rounding == "floor":
+            offset = int(np.clip(zero_point * scale / (product_scale or 1), -(2**30), 2**30))
+            return gs.Requantize.integer_scale(multiplier, shift + 31, offset, case.out, bounds=bounds)
+        if case.rounding == "nearest_away":
+            return gs.Requantize.float_scale(
+                np.ldexp(multiplier, -31 - shift), zero_point, case.out, bounds=bounds
+            )
         return gs.Requantize.fixed_point(multiplier, shift, zero_point, **common)
 
     def _bias_values(self) -> Array:
@@ -200,11 +244,18 @@ class Trial:
 
     def _place_out(self) -> Placed:
         shape = draw.out_shape(self.case, self._shape)
-        if self.case.accumulate:
+        if self.case.accumulate or "out" in (self.case.residual, self.case.gate):
             values = self._values.addend(shape, self._dtype)
         else:
             values = np.full(shape, np.nan if "float" in self._dtype.name else 77, self._dtype)
         return Placed(values, self.case.out_layout, self.case.edge, self._memory)
+
+
+def _picked(a: Any, rows: Array) -> Any:
+    if isinstance(a, reference.Parts):
+        scale, zero_point = (part[rows] if np.ndim(part) == 2 else part for part in (a.scale, a.zero_point))
+        return reference.Parts(a.data[rows], scale, zero_point)
+    return a[rows]
 
 
 def check(case: Case, memory: Memory | None = None) -> str | None:

@@ -74,7 +74,7 @@ class Family(NamedTuple):
         method, multiplier, element = METHODS[name], self.multiplier, self.layout.element
         capabilities = FORMULA | self.capabilities | {Capability.PLAIN_B}
         if self.types[0].mode is Mode.INTEGER:
-            capabilities -= {Capability.REQUANTIZE}
+            capabilities -= {Capability.REQUANTIZE, Capability.ELEMENTWISE}
         layout, types, columns = self.layout, self.types, vectors * multiplier.lanes
         arithmetic = (
             self.arithmetic if self.arithmetic == "exact" else f"{multiplier.isa.name} {self.arithmetic}"
@@ -87,7 +87,7 @@ class Family(NamedTuple):
         if method.b_in_place:
             requirement = _contiguous_rows(element)
         else:
-            capabilities |= {Capability.PACKED_B}
+            capabilities |= {Capability.PACKED_B, Capability.ROWS, Capability.EXPERTS}
             if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
                 capabilities |= {Capability.INDIRECT}
             requirement = _contiguous_columns(layout) if method.along_k else _packed_as(layout)
