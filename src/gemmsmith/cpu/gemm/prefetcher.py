@@ -2,8 +2,21 @@
 
 from __future__ import annotations
 
-from ..compiler.ir import I64, Value, Variable, maximum, minimum, select, when
+from ..compiler.ir import I64, Value, Variable, loop, maximum, minimum, select, when
+from ..host.memory import CACHE_LINE
 from .records import Work, entry_of
+
+
+def prefetch_elementwise(
+    work: Work, first_row: Value | int, stop_row: Value, column: Value, columns: int
+) -> None:
+    """Some of a tile's rows of the residual and the gate, which its epilogue would otherwise wait for."""
+    for name in ("residual", "gate"):
+        with when((getattr(work.job.prefetch, name) & work.last) != 0), loop(first_row, stop_row) as row:
+            term = work.job.term(name)
+            start = term.start + work.batch * term.batch.stride + (work.row + row) * term.rows.stride
+            for offset in (*range(0, columns, CACHE_LINE // 4), columns - 1):
+                (start + (column + offset) * term.step).prefetch(2)
 
 
 class Prefetcher:

@@ -91,6 +91,9 @@ class Prefetch(Record):
     # The tile's own lines of the result: all before it multiplies, or some rows in each pass.
     out = Field(default=0)
     out_rows = Field(default=0)
+    # The tile's lines of these two, at the same moments.
+    residual = Field(default=0)
+    gate = Field(default=0)
     # B itself, for a kernel that reads it once.
     distance = Field(default=0)
     every_line = Field(default=0)  # and into L1 too; otherwise the hardware fills the gaps

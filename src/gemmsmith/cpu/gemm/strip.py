@@ -26,6 +26,7 @@ from ..compiler.isa import Isa
 from ..compiler.vectors import load_lanes, round_down, store_lanes
 from ..host.memory import CACHE_LINE
 from .multipliers import Multiplier
+from .prefetcher import prefetch_elementwise
 from .records import Work, entry_of
 from .sweep import SWEPT_DEPTH, define_sweep
 from .tile import Reading, Sums, Tile
@@ -113,6 +114,8 @@ def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
         start = entry_of(work.out_rows, row) + tile.column * step
         for column in range(0, tile.vectors * multiplier.lanes, CACHE_LINE // multiplier.sums.itemsize):
             (start + step * column).prefetch(2)
+    if multiplier.in_registers:
+        prefetch_elementwise(work, 0, work.rows, tile.column, tile.vectors * multiplier.lanes)
 
 
 def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:

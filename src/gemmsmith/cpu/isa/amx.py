@@ -28,6 +28,7 @@ from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel
 from ..gemm.layout import Format, PanelLayout
 from ..gemm.multipliers import Multiplier
+from ..gemm.prefetcher import prefetch_elementwise
 from ..gemm.records import entry_of
 from ..gemm.tile import Sums, Tile
 from ..host.machine import Cpu
@@ -132,7 +133,9 @@ class TileProducts(Multiplier):
 
         def prefetch() -> None:
             """The matrix unit outruns the stores of its results, unless their lines are on the way."""
-            with loop(fetched.value, minimum(fetched.value + row_step, work.rows)) as index:
+            stop = minimum(fetched.value + row_step, work.rows)
+            prefetch_elementwise(work, fetched.value, stop, tile.column, vectors * self.lanes)
+            with loop(fetched.value, stop) as index:
                 start = entry_of(work.out_rows, index) + out_offset
                 start.prefetch(2)
                 (start + out_reach).prefetch(2)

@@ -11,7 +11,7 @@ from ..gemm.kernel import CpuKernel
 from ..gemm.records import Prefetch
 from ..host.memory import PAGE
 from .blocking import Blocking
-from .route import placement_of_b
+from .route import has_even_rows, placement_of_b
 from .schedule import Split
 
 Fields = dict[str, Int]
@@ -31,9 +31,9 @@ def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
 def prefetch_record(problem: Problem, blocking: Blocking, split: Split, weights: Contents) -> Contents:
     planner = _Planner(problem, blocking, split, weights)
     if not blocking.route.multiplier.in_registers:
-        return Prefetch.of(**planner.for_a_matrix_unit())
+        return Prefetch.of(**planner.for_a_matrix_unit(), **planner.elementwise())
     if prefetch_style(blocking.kernel) == "shared":
-        return Prefetch.of(**planner.next_block_of_b(), **planner.rows())
+        return Prefetch.of(**planner.next_block_of_b(), **planner.rows(), **planner.elementwise())
     return Prefetch.of(**planner.streams_of_b())
 
 
@@ -98,6 +98,15 @@ class _Planner:
             "a_step": step,
             "a_stride": step * passes // self._kernel.vectors,
         }
+
+    def elementwise(self) -> Fields:
+        """A residual or a gate that has a row for each of the result's, and is beyond L1."""
+        top, fields = self._top, {}
+        for name in ("residual", "gate"):
+            if (term := self._problem.terms.get(name)) and not (top.routing and top.routing.experts):
+                large = top.batches * top.m * top.n * term.dtype.itemsize > self._caches.l1
+                fields[name] = int(large and has_even_rows(term) and term.access.rows.varies)
+        return fields
 
     def _columns(self, problem: Problem) -> Int:
         return smallest(self._blocking.nc, ceil_div(problem.n, self._split.column_tasks))

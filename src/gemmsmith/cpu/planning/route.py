@@ -117,11 +117,11 @@ def _fuses(problem: Problem) -> bool:
     return (
         epilogue.activation in (None, "clamp")
         and (bias is None or (_is_row_vector(bias) and bias.dtype is problem.sums))
-        and all(_has_even_rows(term) and term.dtype is problem.sums for term in elementwise)
+        and all(has_even_rows(term) and term.dtype is problem.sums for term in elementwise)
     )
 
 
-def _has_even_rows(term: Placed) -> bool:
+def has_even_rows(term: Placed) -> bool:
     return term.contiguous and not term.swapped and all(len(walk.axes) <= 1 for walk in term.access[:2])
 
 
