@@ -9,7 +9,7 @@ from gemmsmith.bench.libraries import PEER_MODULES, installed_peers
 from gemmsmith.bench.processes import Worker, WorkerError, Workers
 from gemmsmith.bench.request import Progress, Request
 from gemmsmith.bench.results import Comparison, Figure, Measurement, Report, Section
-from gemmsmith.bench.shapes import Shape
+from gemmsmith.bench.shapes import Heads, Shape
 from gemmsmith.bench.startup import measure_startup
 from gemmsmith.bench.worker import copies_to_fill
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
@@ -72,6 +72,8 @@ def _workload_names(request: Request) -> list[str]:
     shapes = request.shapes_or("layers")
     if all(shape.window for shape in shapes):
         return ["conv"]
+    if all(shape.heads for shape in shapes):
+        return ["attention", "attention-bfloat16"]
     if all(shape.changing for shape in shapes):
         return ["float32", "matmul-transposed"]
     return ["matmul" if any(shape.batch > 1 for shape in shapes) else "float32"]
@@ -92,6 +94,10 @@ def _shapes(name: str, request: Request) -> list[Shape]:
     shapes = request.shapes_or(*workload.suites)
     # Packed weights cannot grow.
     shapes = [shape for shape in shapes if shape.changing != "n" or not workload.recipe.packed]
+    if workload.suites == ("attention",):  # a plain shape's batch counts the heads
+        shapes = [s if s.heads else replace(s, batch=1, heads=Heads(s.batch, s.batch)) for s in shapes]
+    elif any(shape.heads for shape in shapes):
+        raise ValueError(f"workload {name} does not take the suite attention; use the workload attention")
     for shape in shapes:
         if workload.is_convolution != (shape.window is not None):
             kind = "convolutions, such as the suite resnet18" if workload.is_convolution else "matrix shapes"

@@ -27,6 +27,15 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Heads:
+    """Makes a shape attention, of M queries to N keys of depth K."""
+
+    queries: int
+    keys: int
+    causal: bool = False
+
+
+@dataclass(frozen=True)
 class StoredMatrix:
     """A weight matrix in a safetensors file."""
 
@@ -50,13 +59,19 @@ class Shape:
     stored: StoredMatrix | None = None
     changing: Literal["m", "n"] | None = None
     """A call is one product at each size up to this: rows in random order, or columns as they grow."""
+    heads: Heads | None = None
 
     @property
     def operations(self) -> int:
         whole = 2 * self.batch * self.m * self.n * self.k
+        if self.heads:
+            return whole * self.heads.queries * (1 if self.heads.causal else 2)
         return whole * (int(getattr(self, self.changing)) + 1) // 2 if self.changing else whole
 
     def __str__(self) -> str:
+        if heads := self.heads:
+            remark = " causal" * heads.causal + f" on {heads.keys}" * (heads.keys != heads.queries)
+            return f"{self.batch}×{heads.queries}×{self.m}×{self.n}×{self.k}{remark}"
         if window := self.window:
             return f"{window.image}² {window.channels}→{self.n} {window.taps}×{window.taps}/{window.stride}"
         product = "×".join(f"{'1…' * (self.changing == axis)}{getattr(self, axis)}" for axis in "mnk")
@@ -105,6 +120,13 @@ SUITES: dict[str, tuple[Shape, ...]] = {
     "one-row": tuple(Shape(1, n, k, rotate=True) for n, k in _DECODER_WEIGHTS),
     # A layer under requests of any length, and queries against a growing cache of keys.
     "changing": (Shape(600, 256, 256, changing="m"), Shape(1, 512, 64, batch=12, changing="n")),
+    "attention": (
+        Shape(16, 16, 32, heads=Heads(12, 12)),
+        Shape(128, 128, 32, batch=32, heads=Heads(12, 12)),
+        Shape(512, 512, 64, heads=Heads(12, 12)),
+        Shape(2048, 2048, 128, heads=Heads(32, 32, causal=True)),
+        Shape(1, 4096, 128, heads=Heads(32, 8)),
+    ),
     "tiny": (Shape(8, 8, 8),),
     # Every distinct convolution of ResNet-18 on one 224×224 image.
     "resnet18": (

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from gemmsmith.bench import attention
 from gemmsmith.bench.libraries import Call, Runner
 from gemmsmith.bench.operands import Array, Weights, find_error, random_input
 from gemmsmith.bench.results import Measurement
@@ -43,6 +44,10 @@ class Service:
     def load(self, contender: Contender, shape: Shape, threads: int, options: dict[str, Any]) -> None:
         """Make the operands. Nothing is timed here, so all workers do it at once."""
         self._contender, self._shape, self._threads = contender, shape, threads
+        if shape.heads:
+            self.release()
+            self._heads = attention.operands(contender.recipe.a, shape)
+            return
         self._a = random_input(contender.recipe, shape)
         wanted = (contender, replace(shape, m=0), threads, options)
         if wanted != self._loaded:
@@ -58,6 +63,8 @@ class Service:
 
     def check(self, rotated_bytes: int) -> Measurement:
         """Pack, call once and check the answer; then copy the weights until they fill `rotated_bytes`."""
+        if self._shape.heads:
+            return self._check_attention(self._shape.heads.causal, rotated_bytes)
         runner = self._runner
         assert runner
         if not self._copies:
@@ -91,6 +98,27 @@ class Service:
             first_call_seconds=first_call_seconds,
             kernel=runner.kernel(packed, self._a),
             weight_bytes=weight_bytes,
+        )
+
+    def _check_attention(self, causal: bool, rotated_bytes: int) -> Measurement:
+        """The keys and values count as its weights."""
+        q, k, v = self._heads
+        copies = range(copies_to_fill(rotated_bytes, k.nbytes + v.nbytes))
+        bound = [self._module.bind_attention(q, k, v, causal, self._threads) for _ in copies]
+        call, to_numpy, kernel = bound[0]
+        start = perf_counter()
+        result = call()
+        self._call_seconds = perf_counter() - start
+        self._calls = cycle(each[0] for each in bound)
+        problem = attention.find_error(to_numpy(result), q, k, v, causal)
+        return Measurement(
+            self._contender.name,
+            seconds=None,
+            right=problem is None,
+            problem=problem,
+            first_call_seconds=self._call_seconds,
+            kernel=kernel,
+            weight_bytes=k.nbytes + v.nbytes,
         )
 
     def _every_size(self, runner: Runner, packed: Any, whole: Array) -> tuple[Call, str | None]:

@@ -83,6 +83,13 @@ def _sixteen_bit(dtype: str, arithmetic: str, *more_targets: Target) -> Workload
     return Workload(f"Packed {dtype}", recipe, peers, targets=targets, arithmetic=arithmetic)
 
 
+def _attention(dtype: str) -> Workload:
+    recipe = Recipe(dtype, dtype, packed=False)
+    return Workload(
+        f"Attention in {dtype}", recipe, (_torch(recipe),), ("attention",), (Target(1.3, 1.0),), dtype
+    )
+
+
 def _sixteen_bit_row(dtype: str) -> Workload:
     peers = (Contender("own float32", "gemmsmith", _FLOAT32),)
     return Workload(f"One row of {dtype}", Recipe(dtype, dtype), peers, ("one-row",), (Target(1.7),))
@@ -181,6 +188,8 @@ WORKLOADS: dict[str, Workload] = {
         (Target(1.2, 1.0),),
         "int8",
     ),
+    "attention": _attention("float32"),
+    "attention-bfloat16": _attention("bfloat16"),
     "call": Workload(
         "A small call of a layer", _FLOAT32, (_numpy(_FLOAT32),), ("tiny",), (Target(1 / 1.25),)
     ),

@@ -10,6 +10,8 @@ import numpy as np
 from gemmsmith.bench.operands import Array, Weights
 
 Call = Callable[[], Any]
+Attention = tuple[Call, Callable[[Any], Array], str | None]
+"""From `bind_attention`, which copies its operands: the call, a reader of its result, and the kernel."""
 
 PEER_MODULES = {"numpy": ("numpy",), "torch": ("torch",), "onnxruntime": ("onnxruntime", "onnx")}
 FIXED_THREAD_COUNT = ("numpy", "onnxruntime")

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith.bench.libraries import Call, Runner
+from gemmsmith.bench.libraries import Attention, Call, Runner
 from gemmsmith.bench.operands import BLOCK, UINT8_ZERO_POINT, Array, Weights
+from gemmsmith.operators.attention import explain as explain_attention
+
+
+def bind_attention(q: Array, k: Array, v: Array, causal: bool, threads: int) -> Attention:
+    gs.set_num_threads(threads)
+    kernel = explain_attention(q, k, v, causal=causal).chosen
+    return partial(gs.attention, q.copy(), k.copy(), v.copy(), causal=causal), np.asarray, kernel
 
 
 class LibraryRunner(Runner):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from gemmsmith.bench.libraries import Call, Runner
+from gemmsmith.bench.libraries import Attention, Call, Runner
 from gemmsmith.bench.operands import UINT8_ZERO_POINT, Array, Weights
 
 torch.set_grad_enabled(False)
@@ -24,6 +24,13 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _channels_last(array: Array, *axes: int) -> torch.Tensor:
     return _tensor(array).permute(axes).contiguous(memory_format=torch.channels_last)
+
+
+def bind_attention(q: Array, k: Array, v: Array, causal: bool, threads: int) -> Attention:
+    torch.set_num_threads(threads)
+    options = {"is_causal": causal, "enable_gqa": q.shape[1] != k.shape[1]}
+    call = partial(functional.scaled_dot_product_attention, *map(_tensor, (q, k, v)), **options)
+    return call, lambda result: result.float().numpy(), None
 
 
 class LibraryRunner(Runner):
