@@ -22,25 +22,27 @@ from gemmsmith.verify.memory import Placed
 from gemmsmith.verify.table import Failure, Report
 
 FAMILY_SIZE = 20  # neighbouring seeds share their types and steps, and so their compiled code
-_FAMILIES = {"smoke": 2, "quick": 6, "full": 12}
+_FAMILIES = {"smoke": 2, "quick": 7, "full": 13}
 
 _F32, _F16, _BF16 = "float32", "float16", "bfloat16"
-# The types of q, of k and v, of out and of the mask, and whether the last axes are contiguous.
+_CONTIGUOUS = "dense", "padded", "unaligned", "pitched"
+_STRIDED, _TRANSPOSED = ("strided", "reversed"), ("transposed", "pitched_transposed")
+# The types of q, of k and v, of out and of the mask, and the layouts to choose among.
 _FORMS = (
-    (_F32, _F32, _F32, None, True),
-    (_BF16, _BF16, _BF16, "bool", True),
-    (_F32, _F32, _F32, _F32, False),
-    (_F16, _F16, _F16, _F16, True),
-    (_BF16, _BF16, _BF16, None, True),
-    (_F32, _F32, _F32, "bool", True),
-    (_BF16, _BF16, _F32, _BF16, False),
-    (_F32, _BF16, _F32, "float64", True),
-    (_F16, _F16, _F16, "bool", False),
-    (_F32, _F32, _F32, _F32, True),
-    (_BF16, _F16, _BF16, None, False),
-    (_F32, _F16, _F16, None, True),
+    (_F32, _F32, _F32, None, _CONTIGUOUS),
+    (_BF16, _BF16, _BF16, "bool", _CONTIGUOUS),
+    (_F32, _F32, _F32, _F32, _STRIDED),
+    (_F16, _F16, _F16, _F16, _CONTIGUOUS),
+    (_BF16, _BF16, _BF16, None, _CONTIGUOUS),
+    (_F32, _F32, _F32, "bool", _CONTIGUOUS),
+    (_BF16, _BF16, _F32, _BF16, _TRANSPOSED),
+    (_F32, _BF16, _F32, "float64", _CONTIGUOUS),
+    (_F16, _F16, _F16, "bool", _STRIDED),
+    (_F32, _F32, _F32, _F32, _CONTIGUOUS),
+    (_F32, _F32, _F32, "bool", _TRANSPOSED),
+    (_BF16, _F16, _BF16, None, _STRIDED),
+    (_F32, _F16, _F16, None, _CONTIGUOUS),
 )
-_CONTIGUOUS, _STRIDED = ("dense", "padded", "unaligned", "pitched"), ("transposed", "strided", "reversed")
 _DEPTHS = (2, 3, 7, 8, 15, 16, 17, 31, 32, 33, 48, 64, 80, 128, 130)
 _KEYS = (2, 3, 7, 8, 9, 16, 31, 33, 63, 64, 65, 127, 128, 129, 200, 257, 530, 1100)
 _QUERIES = (1, 1, 1, 1, 2, 3, 4, 5, 7, 9, 15, 16, 17, 33, 47, 49, 64, 65, 100, 150)
@@ -91,7 +93,7 @@ def attention_instruction_sets() -> list[str]:
 
 def random_case(isa: str, seed: int) -> AttentionCase:
     pick = random.Random(seed).choice
-    q, kv, out, mask, contiguous = _FORMS[seed // FAMILY_SIZE % len(_FORMS)]
+    q, kv, out, mask, layouts = _FORMS[seed // FAMILY_SIZE % len(_FORMS)]
     causal = pick((False, True))
     return AttentionCase(
         isa,
@@ -113,7 +115,7 @@ def random_case(isa: str, seed: int) -> AttentionCase:
         lengths=pick((False, False, True)),
         scale=pick((None, None, None, 0.5, -0.2, 0.0)),
         values=pick(("random", "rising", "nan")),
-        layouts=tuple(pick(_CONTIGUOUS if contiguous else _STRIDED) for _ in range(5)),
+        layouts=tuple(pick(layouts) for _ in range(5)),
         edge=pick(("start", "end")),
     )
 

@@ -22,13 +22,13 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
-from ..compiler.vectors import add_lanes, lane_numbers, part, reduce_lanes
+from ..compiler.vectors import lane_numbers, reduce_lanes
 from ..gemm.multipliers import Multiplier
-from ..host.memory import CACHE_LINE
 from .masks import masked, note_seen
 from .records import Forms
+from .row_products import WIDEST, Hiding, Matrix, RowProducts
 from .task import NO_MAXIMUM, Task, reciprocal, task_function
-from .vectors import HIDDEN, Row, Span, any_lane, padded, spans
+from .vectors import HIDDEN, any_lane, padded, spans
 
 BLOCK = 64  # keys between updates of the softmax
 
@@ -54,12 +54,12 @@ class Dots:
 class _DotTask:
     def __init__(self, task: Task, multiplier: Multiplier, height: int) -> None:
         job, lanes = task.job, multiplier.lanes
-        self._task, self._multiplier, self._height = task, multiplier, height
+        self._task, self._height = task, height
         self._vector, self._maths = F32 * lanes, VectorMath(task.isa)
-        self._width = min(8, 1 << (task.isa.registers * 5 // 8 // height).bit_length() - 1)  # keys or vectors
+        self._products = RowProducts(multiplier, height, BLOCK)
         self._rows = rows = (task.rows + (height - 1)) // height * height
         self._q = self._table(rows, padded(job.depth, lanes) * 4)
-        self._sums = self._table(rows, padded(job.value_depth, lanes) * 4)
+        self._sums = self._table(rows, padded(job.value_depth, max(lanes, WIDEST)) * 4)
         self._totals = self._table(rows, self._vector.size)  # of the weights, lane by lane
         self._largest = self._table(rows, 4)
         self._scores, self._weights, self._biases = (self._table(height, BLOCK * 4) for _ in range(3))
@@ -119,29 +119,14 @@ class _DotTask:
                 note_seen(stop, span, biases != HIDDEN)
         return stop.value
 
-    def _prefetch(self, row: Row, span: Span, stride: Value) -> None:
-        """The same place in the next block. Without it, Zen 4 reads a long cache at under half the rate."""
-        if row.form.contiguous:
-            (row.address(span.start) + stride * BLOCK).prefetch(2)
-
     def _score(self, first: Value, block: Value, keys: Value) -> None:
-        task, vector, width = self._task, self._vector, self._width
-        with loop(0, keys, width) as key:
-            rows = [task.key(block + minimum(key + index, keys - 1)) for index in range(width)]
-            sums = [[Variable(constant(vector, 0)) for _ in rows] for _ in range(self._height)]
-            for span in spans(task.job.depth, vector.lanes):
-                queries = [
-                    (self._q(first + member) + span.start * 4).load(vector) for member in range(self._height)
-                ]
-                for index, row in enumerate(rows):
-                    values = row.read(span)
-                    self._prefetch(row, span, task.job.k.row)
-                    for totals, query in zip(sums, queries, strict=True):
-                        totals[index].set(self._multiplier.multiply_add(totals[index].value, query, values))
-            packed, run = add_lanes([total.value for row in sums for total in row]), min(width, vector.lanes)
-            for start in range(0, self._height * width, run):
-                scores = part(packed[start // vector.lanes], start % vector.lanes, run)
-                (self._scores(start // width) + (key + start % width) * 4).store(scores)
+        task, queries = self._task, [self._q(first + member) for member in range(self._height)]
+        scores = [self._scores(member) for member in range(self._height)]
+        for start in scores:
+            for offset in range(0, BLOCK * 4, self._vector.size):
+                (start + offset).store(constant(self._vector, 0))
+        matrix = Matrix(task.key(block), task.job.k.row, keys, task.job.depth)
+        self._products.times_transpose(queries, matrix, scores)
 
     def _weigh(self, first: Value, member: Value, block: Value, keys: Value) -> None:
         """Hide keys from one row, move its softmax on, and leave their weights."""
@@ -173,35 +158,8 @@ class _DotTask:
         self._totals(row).store(total.value)
 
     def _add_values(self, first: Value, block: Value, keys: Value) -> None:
-        lanes, columns, done = self._vector.lanes, self._task.job.value_depth, Variable(0)
-        with when(self._careful.value == 0):
-            for vectors in (count for count in (8, 4, 2) if count <= self._width):
-                with loop(done.value, columns - (vectors * lanes - 1), vectors * lanes) as column:
-                    self._add_tile(first, block, keys, [Span(column + i * lanes) for i in range(vectors)])
-                    done.set(column + vectors * lanes)
-        for span in spans(columns - done.value, lanes):
-            self._add_tile(first, block, keys, [span._replace(start=done.value + span.start)], careful=True)
-
-    def _add_tile(
-        self, first: Value, block: Value, keys: Value, columns: list[Span], careful: bool = False
-    ) -> None:
-        """A `careful` tile takes nothing from a hidden key, rather than zero times its value."""
-        vector, multiply_add = self._vector, self._multiplier.multiply_add
-        sums = [[Variable(constant(vector, 0)) for _ in columns] for _ in range(self._height)]
-        with loop(0, keys) as key:
-            row = self._task.value(block + key)
-            values = [row.read(span) for span in columns]
-            for span in columns[:: max(CACHE_LINE // (vector.lanes * row.form.dtype.itemsize), 1)]:
-                self._prefetch(row, span, self._task.job.v.row)
-            for member, totals in enumerate(sums):
-                weight = (self._weights(member) + key * 4).load(F32).splat(vector)
-                for total, value in zip(totals, values, strict=True):
-                    if careful:
-                        value = select(
-                            (self._scores(member) + key * 4).load(F32).splat(vector) == HIDDEN, 0.0, value
-                        )
-                    total.set(multiply_add(total.value, weight, value))
-        for member, totals in enumerate(sums):
-            for total, span in zip(totals, columns, strict=True):
-                place = self._sums(first + member) + span.start * 4
-                place.store(place.load(vector) + total.value)
+        task, members = self._task, range(self._height)
+        matrix = Matrix(task.value(block), task.job.v.row, keys, task.job.value_depth)
+        hiding = Hiding(self._careful.value != 0, [self._scores(member) for member in members])
+        weights, sums = [self._weights(m) for m in members], [self._sums(first + m) for m in members]
+        self._products.times(weights, matrix, sums, hiding)

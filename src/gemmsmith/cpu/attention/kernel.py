@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...core.attention import Attention
 from ...core.dtypes import BFLOAT16, FLOAT32, DType
-from ...core.scope import top
+from ...core.sizes import ceil_div
 from ..gemm.multipliers import Multiplier
 from ..planning.table import CpuTable
 
@@ -51,14 +51,15 @@ def instruction_sets(table: CpuTable) -> list[str]:
 
 
 def select_kernel(table: CpuTable, attention: Attention) -> AttentionKernel:
-    """By types and size class alone, so that the bits do not depend on the threads."""
-    single, rows = _tiled(table, {FLOAT32}), top(attention.rows)
-    if rows <= max(single.multiplier.lanes // 2, _DOT_ROWS):
-        groups = -(-rows // _DOT_ROWS)
-        return AttentionKernel(single.multiplier, None, -(-rows // groups))
-    if attention.q.dtype is attention.k.dtype is attention.v.dtype is BFLOAT16:
-        return _tiled(table, {BFLOAT16, FLOAT32})
-    return single
+    """By types and sizes alone, so that the bits do not depend on the threads."""
+    narrow = attention.q.dtype is attention.k.dtype is attention.v.dtype is BFLOAT16
+    single, tiled = _tiled(table, {FLOAT32}), _tiled(table, {BFLOAT16, FLOAT32} if narrow else {FLOAT32})
+    # Tiles pay for a whole vector of queries, though for less where the multiplier takes pairs.
+    most = single.multiplier.lanes * (3 if tiled.multiplier.a is FLOAT32 else 2) // 4
+    if attention.rows > max(most, _DOT_ROWS):
+        return tiled
+    rows = int(attention.rows)
+    return AttentionKernel(single.multiplier, None, ceil_div(rows, ceil_div(rows, _DOT_ROWS)))
 
 
 def _tiled(table: CpuTable, operands: set[DType]) -> AttentionKernel:

@@ -68,6 +68,7 @@ PARTIAL_HEADER = 64  # bytes: the softmax's maximum and sum over a part's keys. 
 class Form(NamedTuple):
     dtype: DType
     contiguous: bool = True  # along its last axis
+    transposed: bool = False  # contiguous along the one before, instead
 
 
 class Forms(NamedTuple):

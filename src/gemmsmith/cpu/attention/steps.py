@@ -134,8 +134,12 @@ def _forms_of(attention: Attention) -> Forms:
         dtype = heads.dtype if heads.dtype.is_float else UINT8
         return Form(dtype, heads.step == dtype.itemsize or columns <= 1)
 
-    q, k = (form(heads, attention.depth) for heads in (attention.q, attention.k))
-    v, out = (form(heads, attention.value_depth) for heads in (attention.v, attention.out))
+    def cache_form(heads: geometry.Heads, columns: Int) -> Form:
+        plain = form(heads, columns)
+        return plain._replace(transposed=not plain.contiguous and heads.row == heads.dtype.itemsize)
+
+    q, out = form(attention.q, attention.depth), form(attention.out, attention.value_depth)
+    k, v = cache_form(attention.k, attention.depth), cache_form(attention.v, attention.value_depth)
     return Forms(q, k, v, out, attention.mask and form(attention.mask, attention.keys))
 
 
