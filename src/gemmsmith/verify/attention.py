@@ -170,7 +170,9 @@ def run_step(backend: CpuBackend, arrays: dict[str, Array], case: AttentionCase)
     """As a model's program would, since lengths and windows are not among `gs.attention`'s arguments."""
     arrays = {name: array.view(np.uint8) if array.dtype == bool else array for name, array in arrays.items()}
     with Scope().active() as scope:
-        specs = {name: spec_in(scope, name, host_array(array)) for name, array in arrays.items()}
+        specs: dict[str, Any] = {
+            name: spec_in(scope, name, host_array(array)) for name, array in arrays.items()
+        }
         attention = describe_attention(**specs, causal=case.causal, scale=case.scale, window=case.window)
         run = backend.plan_attention(attention, "numpy")
     if run(*arrays.values()) is None:

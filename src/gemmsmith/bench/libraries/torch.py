@@ -28,8 +28,8 @@ def _channels_last(array: Array, *axes: int) -> torch.Tensor:
 
 def bind_attention(q: Array, k: Array, v: Array, causal: bool, threads: int) -> Attention:
     torch.set_num_threads(threads)
-    options = {"is_causal": causal, "enable_gqa": q.shape[1] != k.shape[1]}
-    call = partial(functional.scaled_dot_product_attention, *map(_tensor, (q, k, v)), **options)
+    options: dict[str, Any] = {"is_causal": causal, "enable_gqa": q.shape[1] != k.shape[1]}
+    call = partial(functional.scaled_dot_product_attention, _tensor(q), _tensor(k), _tensor(v), **options)
     return call, lambda result: result.float().numpy(), None
 
 
