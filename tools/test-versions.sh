@@ -11,7 +11,8 @@ kind=${1:?give lowest, newest or free-threaded}
 folder=$PWD/.tools/$kind
 python=$folder/bin/python
 suite=(tests/cpu/test_{pool,system}.py tests/operators/test_{matmul,saving}.py tests/cli/test_{run,verify}.py
-    tests/test_released_files.py)
+    tests/test_released_files.py tests/core/test_fork.py)
+wheels=(pytest pytest-timeout hypothesis)
 
 case $kind in
 lowest)
@@ -21,7 +22,10 @@ lowest)
     suite+=(tests/opencl/test_arrays.py tests/torch/test_fusion.py tests/cli/test_bench.py)
     ;;
 newest) packages=(python-gil) extras=() ;;
-free-threaded) packages=(python-freethreading) extras=() ;;
+free-threaded)
+    packages=(python-freethreading) extras=()
+    wheels+=('safetensors>=0.9.0rc0') # the first that needs no Rust compiler here
+    ;;
 *) echo "$0: give lowest, newest or free-threaded" >&2 && exit 2 ;;
 esac
 
@@ -35,6 +39,7 @@ for requirement in sum((project["optional-dependencies"][extra] for extra in ext
     print(requirement.replace(">=", "==") if kind == "lowest" else requirement)
 PYTHON
 "$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
-    --requirement "$folder/requirements.txt" --editable . pytest pytest-timeout hypothesis
+    --requirement "$folder/requirements.txt" --editable . "${wheels[@]}"
 "$python" -VV
+[ "$kind" != free-threaded ] || export PYTHON_GIL=0 # whatever an extension asks for
 OPENBLAS_NUM_THREADS=1 "$python" -m pytest --quiet "${suite[@]}"
