@@ -21,7 +21,7 @@ lowest)
     extras=(opencl bench)
     suite+=(tests/opencl/test_arrays.py tests/torch/test_fusion.py tests/cli/test_bench.py)
     ;;
-newest) packages=(python-gil) extras=() ;;
+newest) packages=(python) extras=() ;;
 free-threaded)
     packages=(python-freethreading) extras=()
     wheels+=('safetensors>=0.9.0rc0') # the first that needs no Rust compiler here

@@ -150,6 +150,18 @@ def test_a_frame_of_many_pages_on_a_new_thread():
         assert thread.submit(compiled("large_frame"), None, None).result() == 7
 
 
+def test_a_results_memory_is_reused_only_once_nothing_refers_to_it(monkeypatch):
+    monkeypatch.setattr(system.running(), "reuses_freed_memory", False)
+    a = np.ones((300, 1), np.float32)
+    first = gs.matmul(a, a.T)
+    address, view = first.ctypes.data, first[5:].T
+    del first
+    second = gs.matmul(a, -a.T)
+    assert (view == 1).all() and (second == -1).all() and second.ctypes.data % 64 == 0
+    del view
+    assert gs.matmul(a[:299], a.T).ctypes.data == address
+
+
 @windows_only
 def test_the_callers_vector_registers_are_kept():
     a, registers = np.ones((64, 64), np.float32), np.arange(160, dtype=np.uint8)

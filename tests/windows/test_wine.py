@@ -28,7 +28,7 @@ def windows_python(exhaustive):
         __tracebackhide__ = True
         variables = os.environ | {"PYTHONPATH": str(ROOT / "src")}
         ended = subprocess.run(
-            [launcher, *arguments], cwd=ROOT, env=variables, capture_output=True, text=True
+            [launcher, *arguments], cwd=ROOT, env=variables, capture_output=True, errors="replace"
         )
         assert ended.returncode == 0, ended.stdout + ended.stderr
         return ended.stdout

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ CACHE_LINE = 64
 PAGE = 4096
 WORTH_ALIGNING = 32 << 10  # bytes; a smaller result is written in less time than aligning it takes
 _HUGE_PAGE = 2 << 20
+_KEPT_BYTES = 16 << 20  # of each size of block; 64 MiB in all
 
 
 def _aligned(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int) -> NDArray[Any]:
@@ -34,8 +36,31 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    small = math.prod(shape) * dtype.itemsize < WORTH_ALIGNING
-    return np.empty(shape, dtype) if small else aligned_array(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size < WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    if size > _KEPT_BYTES or system.running().reuses_freed_memory:
+        return aligned_array(shape, dtype)
+    return np.ndarray(shape, dtype, np.asarray(_Loan(1 << (size - 1).bit_length())))
+
+
+class _Loan:
+    """A block that is kept for another result once no array refers to it, to save a fault on each page."""
+
+    _spare: ClassVar[dict[int, deque[tuple[NDArray[Any], dict[str, Any]]]]] = {}
+
+    def __init__(self, size: int) -> None:
+        home = self._spare.setdefault(size, deque(maxlen=min(4, _KEPT_BYTES // size)))
+        try:
+            self._block, self.__array_interface__ = home.pop()
+        except IndexError:
+            self._block = aligned_array((size,), np.dtype(np.uint8))
+            self.__array_interface__ = self._block.__array_interface__
+        self._home = home
+
+    def __del__(self) -> None:
+        if hasattr(self, "_home"):  # or else the allocation failed
+            self._home.append((self._block, self.__array_interface__))
 
 
 def result_maker(kind: Kind, dtype: DType, most: int) -> tuple[Callable[..., NDArray[Any]], Any]:

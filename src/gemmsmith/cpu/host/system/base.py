@@ -76,6 +76,7 @@ class System(ABC):
     """The processor as the system describes it, and the services that Python has no portable name for."""
 
     calls: Calls
+    reuses_freed_memory = True  # malloc keeps large blocks, so that a new result's pages are already mapped
 
     def machine_cores(self) -> int:
         """The cores that are worth a thread each, however many of them this process may use."""

@@ -74,6 +74,7 @@ class _WindowsCalls(Calls):
 
 class Windows(System):
     calls = _WindowsCalls()
+    reuses_freed_memory = False
 
     def __init__(self) -> None:
         self._kernel = ctypes.CDLL("kernel32")
