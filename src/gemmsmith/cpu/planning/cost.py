@@ -21,6 +21,8 @@ _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
 _UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
 _FEW_ROWS = 64
+# Where cores share a row of the result, their prefetchers take each other's lines. A longer K hides that.
+_SHARED_ROW, _SHALLOW = 120, 192
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 _GATHERING = {
     "columns": 0.5,
@@ -54,6 +56,8 @@ class Cost:
         calls = strips * blocking.blocks * ceil_div(columns, blocking.span)
         on_unit = not self._multiplier.in_registers
         busy += _TASK + _STRIP * calls + on_unit * (_UNIT_TASK + _UNIT_STRIP * calls + _UNIT_ROW * rows)
+        if threads > 1 and columns < problem.n and problem.k <= _SHALLOW:
+            busy += _SHARED_ROW * rows
         if self._route.pack_b or self._route.expand_b:
             # Rows that do not fit scratch together each prepare B again.
             again = rows > _FEW_ROWS and not blocking.keeps_b(columns)
