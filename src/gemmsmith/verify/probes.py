@@ -22,6 +22,15 @@ _ACTIVATIONS, _ROUNDINGS = CHOICES["activation"][1:], CHOICES["rounding"][1:]
 _ZERO_POINTS = {"a_scale": "tensor", "a_zero": "tensor", "b_scale": "column", "b_zero": "column"}
 _LONG_K = 4201  # past any kernel's K block
 
+# The longest epilogue that a CPU's float microkernel applies by itself.
+IN_REGISTERS: Changes = {
+    "residual": "out",
+    "gate": "full",
+    "bias": "row",
+    "activation": "relu",
+    "out": "float32",
+}
+
 # The ways to ask for each capability. The first is enough to show that it runs.
 EXAMPLES: dict[Capability, list[Changes]] = {
     Capability.PLAIN_B: [{"entry": "matmul"}],
@@ -47,7 +56,7 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"accumulate": True, "out_layout": "strided", "alpha": -0.5},
     ],
     Capability.ELEMENTWISE: [
-        {"residual": "out", "gate": "full", "out": "float32", "activation": "relu"},
+        IN_REGISTERS,
         {"residual": "row", "gate": "out", "out": "float32", "batch": "both", "k": _LONG_K},
         {
             "residual": "matrix",

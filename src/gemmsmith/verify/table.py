@@ -118,6 +118,8 @@ class _Examination:
                 level = self.level if index == 0 else "smoke"
                 self.run_each(bases, (common | changes for changes in probes.geometries(self.kernel, level)))
             self.run_each(bases, [{}] if index else [])
+            if index == 0 and self.device == "cpu" and not bases[0].b_scale:
+                self.run_each(bases, [probes.IN_REGISTERS])
             self.run_each(bases, probes.stresses(bases[0]))
             self.run_each(bases, bundles if self.level == "full" else bundles[index :: len(groups)])
         for capability in filter(self.kernel.capabilities.__contains__, Capability):
