@@ -93,6 +93,11 @@ def test_uneven_routing_gives_the_same_bits_on_any_threads(normal, rng, threads)
             assert_same_bits(layer(a, experts=experts), everything[experts, np.arange(700)[:, None]])
 
 
+def test_out_may_have_a_row_for_each_choice(normal):
+    a, layer, out, experts = normal(3, K), gs.Gemm(normal(E, K, N)), normal(6, N), [[0, 4], [2, 1], [4, 4]]
+    assert_same_bits(layer(a, experts=experts, out=out), layer(a, experts=experts).reshape(6, N))
+
+
 def test_experts_that_are_not_chosen_have_no_effect(normal):
     a, w = normal(6, K), normal(E, K, N)
     w[[0, 2, 4]] = np.nan
@@ -130,6 +135,9 @@ def test_no_index_suits_an_empty_axis(normal):
     [
         ((3, K), (K, N), {"rows": [0.0]}, TypeError, "rows has type float64"),
         ((3, K), (K, N), {"rows": [True, False, True]}, TypeError, "rows has type bool"),
+        ((3, K), (K, N), {"rows": np.ones(3, bool)}, TypeError, "bool; give an array of integers"),
+        ((3, K), (K, N), {"rows": slice(2)}, TypeError, "rows is a slice"),
+        ((3, K), (K, N), {"rows": np.array([2**64 - 1], "u8")}, IndexError, f"rows holds {2**64 - 1};"),
         ((3, K), (K, N), {"rows": [[0]]}, ValueError, "rows has shape"),
         ((2, 3, K), (K, N), {"rows": [0]}, ValueError, r"with rows it must be \(M, K\)"),
         ((1, K), (K, N), {"experts": [[0]]}, ValueError, r"\(E, K, N\)"),

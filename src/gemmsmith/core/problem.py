@@ -88,8 +88,15 @@ class Problem:
     def __str__(self) -> str:
         mirrored = ", transposed" if self.mirrored else ""
         batches = f"{self.batches} of " if self.batches != 1 else ""
-        if self.routing and self.routing.experts:
-            batches = f"{self.batches} experts, "
+        if (
+            self.routing
+            and self.routing.experts
+            and self.batches == self.routing.experts.limit
+            and self.m == self.routing.experts.count
+        ):
+            batches = (
+                f"{self.batches} experts sharing "  # and not the batch that stands for them in estimates
+            )
         weights = f"{'packed ' * self.packed}{self.format or self.b.dtype}"
         return f"{batches}{self.m}×{self.n}×{self.k}{mirrored}, {self.a.dtype} × {weights} → {self.out.dtype}"
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .arrays import Spec
-from .dtypes import DType
+from .dtypes import BYTES, WIDE_INTEGERS, DType
 from .geometry import Access, Frame, Walk
 from .quantized import broadcasts_to
 from .scope import top
@@ -53,7 +53,7 @@ def frame_for(
     """The frame of a product of these shapes, and how its rows are routed."""
     rows, experts = given = [extras.get(name) for name in INDICES]
     for name, spec in zip(INDICES, given, strict=True):
-        if spec and (spec.dtype.is_float or spec.dtype.bits < 8):
+        if spec and spec.dtype not in BYTES | WIDE_INTEGERS:
             raise TypeError(f"{name} has type {spec.dtype}; give integers")
     if rows and len(rows.shape) != 1:
         raise ValueError(f"rows has shape {rows.shape}; it must have one axis")

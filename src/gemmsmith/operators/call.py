@@ -11,7 +11,7 @@ from ..core.arrays import Array, as_array, host_array
 from ..core.dtypes import FLOAT64, FLOATS
 from ..core.errors import UnsupportedError
 from ..core.options import Options
-from ..core.quantized import Operand, as_operand
+from ..core.quantized import Operand, Quantized, as_operand
 from ..core.routing import INDICES
 from ..core.rules import Side
 from ..core.terms import ELEMENTWISE
@@ -62,13 +62,13 @@ def with_extras(call: Call, given: Mapping[str, Any]) -> Call:
     extras = {}
     for name in ELEMENTWISE:
         if (value := given.get(name)) is not None:
-            extras[name] = array = as_array(value, name)
+            extras[name] = array = _read_extra(value, name)
             if type(value) in (int, float, list, tuple):  # these have no type of their own
                 types = call.a.spec.dtype, side_of(call.b).spec.dtype, call.options.out_dtype
                 extras[name] = host_array(array.handle.astype("f8" if FLOAT64 in types else "f4"))
     for name in INDICES:
         if (value := given.get(name)) is not None:
-            extras[name] = array = as_array(value, name)
+            extras[name] = array = _read_extra(value, name)
             if isinstance(value, list | tuple | range) and not array.handle.size:
                 extras[name] = host_array(array.handle.astype(np.int64))
             if isinstance(call.b, Packed) and call.b.device != "cpu":
@@ -76,6 +76,17 @@ def with_extras(call: Call, given: Mapping[str, Any]) -> Call:
                     f"{name} works on the CPU only, but the weights are on {call.b.device}"
                 )
     return call._replace(extras=extras)
+
+
+def _read_extra(value: Any, name: str) -> Array:
+    if isinstance(value, Quantized | slice | str) or "bool" in str(getattr(value, "dtype", "")):
+        found = (
+            f"has type {value.dtype}"
+            if hasattr(value, "dtype") and type(value) is not Quantized
+            else f"is a {type(value).__name__}"
+        )
+        raise TypeError(f"{name} {found}; give an array of {'integers' if name in INDICES else 'floats'}")
+    return as_array(value, name)
 
 
 def read_out(out: Any) -> Array | None:

@@ -29,6 +29,8 @@ from ..compiler.vectors import in_order
 from ..runtime.walks import Walk
 from .records import Region
 
+_CODE_OF_ZERO = INT64.lowest + 1  # a task fails with the bad index as its code, but 0 would mean success
+
 
 class Cutting(Record):
     """How an expert's rows and columns are cut into tasks."""
@@ -61,9 +63,9 @@ class Sort(Record):
     tasks = Field(PTR, default=0)  # their number, then a `Region` for each
 
 
-def bad_index(code: int) -> int:
+def bad_index(code: int, dtype: DType) -> int:
     """The index that made a task fail with this code."""
-    return code if code < 0 else code - 1
+    return 0 if code == _CODE_OF_ZERO else code % 2**64 if dtype is UINT64 else code
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,9 @@ class Sorting:
             sort = Sort(function.arguments[0])
             with loop(0, sort.count) as row:
                 index = in_order((sort.start + sort.walk.offset(row)).load(type_of(self.dtype)), self.swapped)
-                index = (minimum(index, INT64.highest) if self.dtype is UINT64 else index).to(I64)
+                index = index.to(I64)
                 with when((index < 0) | (index >= sort.limit)):
-                    give(select(index < 0, index, minimum(index, INT64.highest - 1) + 1))
+                    give(select(index == 0, _CODE_OF_ZERO, index))
                 (sort.indices + row * 8).store(index)
             with when(sort.order != 0):
                 _sort_by_counting(sort)

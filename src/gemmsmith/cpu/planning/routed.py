@@ -68,7 +68,8 @@ def _add_sorting(
     limit = "the number of rows of a" if name == "rows" else f"the number of experts, {index.limit}"
 
     def error(code: int) -> IndexError:
-        return IndexError(f"{name} holds {bad_index(code)}; an index must be at least 0 and below {limit}")
+        value = bad_index(code, index.dtype)
+        return IndexError(f"{name} holds {value}; an index must be at least 0 and below {limit}")
 
     code = jit.load(Sorting(table.driver_isa, index.dtype, index.swapped))
     program.add(Step(code, record, tasks=1, threads=1, seconds=top(index.count) * _PER_INDEX, error=error))
