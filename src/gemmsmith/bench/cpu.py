@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import median
+from functools import partial
 
 import gemmsmith as gs
+from gemmsmith.bench import harness
 from gemmsmith.bench.libraries import PEER_MODULES, installed_peers
 from gemmsmith.bench.processes import Worker, WorkerError, Workers
 from gemmsmith.bench.request import Progress, Request
@@ -18,9 +19,6 @@ from gemmsmith.cpu.host import system
 
 _CACHE_FILLS = 2
 """Weights count as read from memory when they fill the last-level cache this many times."""
-_HOPELESS_FACTOR = 4
-"""A peer this many times slower than the best one, whose calls outlast a round, gets no more rounds."""
-_MOST_ROUNDS_OF_LONG_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -56,19 +54,13 @@ def run(request: Request, progress: Progress) -> Report:
             sections.append(_section(job, request, comparisons, all_cores))
     if STARTUP in names:
         progress(done / steps, "start-up")
-        sections.append(measure_startup(min(request.rounds, _MOST_ROUNDS_OF_LONG_CALLS)))
+        sections.append(measure_startup(min(request.rounds, harness.MOST_ROUNDS_OF_LONG_CALLS)))
     return Report(describe()["name"], tuple(sections), bench.versions)
 
 
 def _workload_names(request: Request) -> list[str]:
-    known = [*WORKLOADS, STARTUP]
-    if request.workloads == ("all",):
-        return known
-    for name in request.workloads:
-        if name not in known:
-            raise ValueError(f"unknown workload {name!r}; use all, or any of {', '.join(known)}")
-    if request.workloads:
-        return list(dict.fromkeys(request.workloads))
+    if names := harness.workload_names(request, [*WORKLOADS, STARTUP]):
+        return names
     shapes = request.shapes_or("layers")
     if all(shape.window for shape in shapes):
         return ["conv"]
@@ -81,9 +73,8 @@ def _workload_names(request: Request) -> list[str]:
 
 def _peer_libraries(request: Request) -> tuple[str, ...]:
     installed = installed_peers()
+    harness.check_peers(request, PEER_MODULES)
     for peer in request.peers or ():
-        if peer not in PEER_MODULES:
-            raise ValueError(f"unknown peer {peer!r}; use none, or any of {', '.join(PEER_MODULES)}")
         if peer not in installed:
             raise ValueError(f"peer {peer} is not installed; run: pip install {' '.join(PEER_MODULES[peer])}")
     return installed if request.peers is None else request.peers
@@ -143,7 +134,9 @@ class _Bench:
     def compare(self, job: _Job, shape: Shape) -> Comparison:
         contenders = self._contenders(job)
         workers = self._workers.assign(contenders, job.threads)
-        ours, *peers = self._time(workers, self._check(job, shape, contenders, workers))
+        checked = self._check(job, shape, contenders, workers)
+        timers = [partial(worker.ask, "time") for worker in workers]
+        ours, *peers = harness.time_in_rounds(checked, timers, self._request, (WorkerError,))
         comparison = Comparison(str(shape), shape.operations, ours, tuple(peers))
         if not (ours.right and ours.seconds and ours.weight_bytes):
             return comparison
@@ -193,29 +186,3 @@ class _Bench:
             except WorkerError as error:
                 checked[contender] = Measurement(contender.name, None, right=False, problem=str(error))
         return [checked[contender] for contender in contenders]
-
-    def _time(self, workers: list[Worker], checked: list[Measurement]) -> list[Measurement]:
-        seconds = self._request.seconds / self._request.rounds
-        measurements = list(checked)
-        times: list[list[float]] = [[] for _ in workers]
-        running = [index for index, entry in enumerate(checked) if entry.first_call_seconds is not None]
-        for round_number in range(1, self._request.rounds + 1):
-            for index in running:
-                try:
-                    times[index].append(workers[index].ask("time", seconds))
-                    measurements[index] = replace(checked[index], seconds=median(times[index]))
-                except WorkerError as error:
-                    measurements[index] = replace(
-                        checked[index], seconds=None, right=False, problem=str(error)
-                    )
-            best_peer = min(
-                (peer.seconds for peer in measurements[1:] if peer.right and peer.seconds), default=0
-            )
-            running = [
-                index
-                for index in running
-                if (call := measurements[index].seconds)
-                and not (index and best_peer and call > max(seconds, _HOPELESS_FACTOR * best_peer))
-                and not (call > self._request.seconds and round_number >= _MOST_ROUNDS_OF_LONG_CALLS)
-            ]
-        return measurements
