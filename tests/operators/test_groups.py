@@ -134,3 +134,16 @@ def test_a_plan_refuses_other_channels_of_its_size_class(rng):
         layer(whole(rng, 1, 5, 5, 12))
     with pytest.raises(ValueError, match="C = 12"):
         layer(whole(rng, 1, 5, 5, 13))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8"])
+@pytest.mark.parametrize("groups", [1, 35])
+def test_nchw_arrays_give_the_same_bits(dtype, groups, rng):
+    layer = gs.Conv2d(rng.integers(0, 9, (3, 3, 35 // groups, 35)).astype(dtype), groups=groups, padding=1)
+    for width, margin in ((33, 0), (50, 0), (41, 2)):
+        x = rng.integers(0, 9, (2, 35, 7, width + margin)).astype(dtype)[..., :width].transpose(0, 2, 3, 1)
+        wanted = layer(np.ascontiguousarray(x))
+        out = np.zeros((2, 35, 7, width + margin), wanted.dtype)
+        layer(x, out=out[..., :width].transpose(0, 2, 3, 1))
+        assert_same_bits(out[..., :width].transpose(0, 2, 3, 1).copy(), wanted)
+        assert not out[..., width:].any()

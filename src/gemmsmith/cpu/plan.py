@@ -27,6 +27,7 @@ from .runtime.ndarrays import address_of
 from .runtime.program import RESULT, Address, Program, Threads
 from .weights import Panels, parameter_records
 from .window.rows import Arranged, WindowKernel
+from .window.transposing import channels_last
 
 _BESIDE_B = ("column_sums", "parameters")
 
@@ -41,13 +42,14 @@ class CpuPlan:
         places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *INDICES, *problem.terms)}
         self._allocates = "out" not in scope.arrays
         places["out"] = Address(RESULT if self._allocates else "out")
-        chosen = route(problem, kernel) if isinstance(kernel, CpuKernel) else None
-        if problem.routing and isinstance(kernel, CpuKernel):
-            add_routed_product(program, table, problem, places, kernel)
-        elif not problem.empty and isinstance(kernel, CpuKernel):
-            add_product(program, table, problem, places, kernel)
-        elif not problem.empty and isinstance(kernel, WindowKernel):
-            program.add(kernel.step(problem, places, threads.count))
+        with channels_last(program, table.vector_isa, problem, places, kernel) as (problem, inner):
+            chosen = route(problem, kernel) if isinstance(kernel, CpuKernel) else None
+            if problem.routing and isinstance(kernel, CpuKernel):
+                add_routed_product(program, table, problem, inner, kernel)
+            elif not problem.empty and isinstance(kernel, CpuKernel):
+                add_product(program, table, problem, inner, kernel)
+            elif not problem.empty and isinstance(kernel, WindowKernel):
+                program.add(kernel.step(problem, inner, threads.count))
         self._executable = Executable(program, scope, problem.result.shape)
         self._packed, self._dtype = problem.packed, problem.result.dtype
         # The format of a plain b whose parameters are packed at each call.

@@ -20,9 +20,10 @@ from .packed import Packed, as_matrix, pack_operand
 from .window import Convolution
 
 
-def _has_adjacent_channels(x: Spec) -> bool:
-    """Row pointers need each pixel's channels side by side."""
-    return not x.swapped and (x.shape[3:] in ((0,), (1,)) or x.strides[3:] == (x.dtype.itemsize,))
+def _is_readable(x: Spec, device: str) -> bool:
+    """Kernels need each pixel's channels side by side. The CPU's plans gather them."""
+    adjacent = x.shape[3:] in ((0,), (1,)) or x.strides[3:] == (x.dtype.itemsize,)
+    return not x.swapped and (adjacent or device == "cpu")
 
 
 class Conv2d(_Layer):
@@ -99,7 +100,9 @@ class Conv2d(_Layer):
             raise ValueError(
                 f"x has shape {spec.shape}; it must be NHWC, with C = {groups * channels} {reason}"
             )
-        copied = array.on_host and not (_has_adjacent_channels(spec) or convolution.is_pointwise(scaling))
+        copied = array.on_host and not (
+            _is_readable(spec, self._weights.device) or convolution.is_pointwise(scaling)
+        )
         if copied:
             array = host_array(native_copy(array.handle), spec.dtype, array.kind)
         x = Operand(array, scaling)

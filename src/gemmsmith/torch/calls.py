@@ -76,7 +76,6 @@ def convolution_call(
     like: Tensor,
     dtype: torch.dtype,
     result_layout: Callable[[Tensor], tuple[Sequence[int], bool] | None],
-    reads_any_layout: bool,
 ) -> Call:
     """For NCHW inputs. `result_layout` gives the result's shape, and whether its channels are last."""
     run = Embedded(layer, like.dtype, dtype).run
@@ -90,8 +89,6 @@ def convolution_call(
         size = filters * height * width
         strides = (size, 1, width * filters, filters) if channels_last else (size, height * width, width, 1)
         result = empty_strided((images, filters, height, width), strides, dtype=dtype, device=_CPU)
-        if not reads_any_layout:
-            x = x.contiguous(memory_format=torch.channels_last)
         run(
             _view(x, given).transpose(0, 2, 3, 1),
             _view(result, wanted).transpose(0, 2, 3, 1),

@@ -79,9 +79,7 @@ class Convolution(Accelerated):
         geometry, rank = self._geometry(), len(self.axes)
         window = geometry.taps, geometry.stride, geometry.padding, geometry.dilation
         layer = convolution_of(packed, *window, self.groups, self._gemmsmith.precision.winograd, **options)
-        # Unless the filter is pointwise, row pointers need each pixel's channels side by side.
-        is_pointwise = (geometry.taps, geometry.padding, self.groups) == ((1, 1), [(0, 0), (0, 0)], 1)
-        convolve = convolution_call(layer, like, options["out_dtype"], geometry.result_layout, is_pointwise)
+        convolve = convolution_call(layer, like, options["out_dtype"], geometry.result_layout)
 
         def call(x: Tensor) -> Tensor | None:
             if x.ndim == rank == 4:

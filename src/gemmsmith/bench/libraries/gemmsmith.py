@@ -42,7 +42,8 @@ class LibraryRunner(Runner):
     def pack(self) -> Any:
         if window := self.weights.window:
             geometry = {"stride": window.stride, "padding": window.padding, "groups": window.groups}
-            return gs.Conv2d(self._b, winograd=self.recipe.winograd, **geometry | self._options)
+            options: dict[str, Any] = geometry | self._options
+            return gs.Conv2d(self._b, winograd=self.recipe.winograd, **options)
         return gs.Gemm(self._b, **self._options) if self.recipe.packed else self._b.copy(order="K")
 
     def bind(self, packed: Any, a: Array) -> Call:

@@ -18,6 +18,7 @@ from ..planning.steps import add_product
 from ..runtime.program import Program
 from ..weights import Panels
 from .rows import Arranged, WindowKernel
+from .transposing import channels_last
 
 
 def add_convolution(
@@ -30,20 +31,21 @@ def add_convolution(
 ) -> Kernel:
     """Append a convolution that is not empty, by the best kernel for it, which it gives.
 
-    The image's channels must be adjacent and in native byte order.
+    The image must be in native byte order.
     `places` has "a", "out" and the terms. The program keeps the filters, as that kernel reads them.
     """
     kernel, _ = select(backend.table, problem, program.threads.count)
     problem = arrange(backend, problem, kernel, filters)
     storage = filters._variants[problem.variant]
-    if isinstance(kernel, WindowKernel):
-        assert isinstance(storage, Arranged)
-        places = {**places, "b": program.constant(storage.data)}
-        program.add(kernel.step(problem, places, program.threads.count))
-        return kernel
-    assert isinstance(kernel, CpuKernel) and isinstance(storage, Panels)
-    arrays = {"b": storage.data, "column_sums": storage.column_sums, "parameters": storage.parameters}
-    if problem.window:
-        arrays["padding"] = np.full(top(route(problem, kernel).run), a_zero, problem.a.dtype.carrier)
-    constants = {name: program.constant(array) for name, array in arrays.items() if array is not None}
-    return add_product(program, backend, problem, {**places, **constants}, kernel)
+    with channels_last(program, backend.vector_isa, problem, places, kernel) as (problem, places):
+        if isinstance(kernel, WindowKernel):
+            assert isinstance(storage, Arranged)
+            places = {**places, "b": program.constant(storage.data)}
+            program.add(kernel.step(problem, places, program.threads.count))
+            return kernel
+        assert isinstance(kernel, CpuKernel) and isinstance(storage, Panels)
+        arrays = {"b": storage.data, "column_sums": storage.column_sums, "parameters": storage.parameters}
+        if problem.window:
+            arrays["padding"] = np.full(top(route(problem, kernel).run), a_zero, problem.a.dtype.carrier)
+        constants = {name: program.constant(array) for name, array in arrays.items() if array is not None}
+        return add_product(program, backend, problem, {**places, **constants}, kernel)

@@ -51,6 +51,33 @@ class Job(Record):
     out_zero = Field()
     own = Table()  # a record of the step's own kind
 
+    @staticmethod
+    def encode(
+        window: Window,
+        specs: tuple[Spec, Spec],
+        places: tuple[Any, Any],
+        shares: Contents,
+        levels: Levels,
+        own: list[Contents],
+    ) -> Contents:
+        x, out = specs
+        return Job.of(
+            image=Image.encode(x, window, places[0]),
+            shares=shares,
+            out=places[1],
+            out_image_stride=out.strides[0],
+            out_line_stride=out.strides[1],
+            out_pixel_stride=out.strides[2],
+            out_step=out.strides[3],
+            own=own,
+            **levels._asdict(),
+        )
+
+    def out_pixel(self, place: Place) -> Value:
+        line = self.out + place.image * self.out_image_stride + place.y * self.out_line_stride
+        pixel: Value = line + place.x * self.out_pixel_stride
+        return pixel
+
 
 class Storage(NamedTuple):
     """What generated code knows of an image."""
@@ -92,12 +119,7 @@ def map_channels(
 ) -> None:
     """Store `pixel(read, lanes)` for each run of the channels in `units`, which count vectors."""
     lanes, image = isa.lanes(FLOAT32), job.image
-    out = (
-        job.out
-        + place.image * job.out_image_stride
-        + place.y * job.out_line_stride
-        + place.x * job.out_pixel_stride
-    )
+    out = job.out_pixel(place)
 
     def at(start: Value, channel: Value, storage: Storage, step: Value) -> tuple[Value, Value | None]:
         if storage.contiguous:
@@ -147,20 +169,10 @@ def add_mapping(
     reads: Int,
 ) -> None:
     """Append a step that takes `reads` input pixels for each output pixel."""
-    x, out = specs
+    _, out = specs
     grid = Grid.over(out.shape[0], window.output)
     vectors = ceil_div(out.shape[3], generator.isa.lanes(FLOAT32))
     cycles = top(grid.tiles) * (top(vectors) * (2 * top(reads) + 4) + 20)
     shares, tasks, threads = grid.share_out(vectors, cycles, program.threads.count)
-    job = Job.of(
-        image=Image.encode(x, window, places["x"]),
-        shares=shares,
-        out=places["out"],
-        out_image_stride=out.strides[0],
-        out_line_stride=out.strides[1],
-        out_pixel_stride=out.strides[2],
-        out_step=out.strides[3],
-        own=[own],
-        **levels._asdict(),
-    )
+    job = Job.encode(window, specs, (places["x"], places["out"]), shares, levels, [own])
     program.add(Step(jit.load(generator), job, tasks, threads, cycles / threads / CLOCK))

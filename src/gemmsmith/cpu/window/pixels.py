@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...core.arrays import Spec
 from ...core.geometry import Window
+from ...core.problem import Problem
 from ...core.scope import top
 from ...core.sizes import Int, ceil_div, largest, smallest
 from ..compiler.ir import PTR, Contents, Field, Nested, Record, Value, loop, maximum, minimum, when
@@ -47,6 +48,13 @@ class Image(Record):
             channels=x.shape[3],
             step=x.strides[3],
         )
+
+
+def whole_image(problem: Problem) -> Spec:
+    """A convolution's input, with the channels of all its groups."""
+    assert problem.image
+    *pixels, channels = problem.image.shape
+    return problem.image._replace(shape=(*pixels, problem.batches * channels))
 
 
 class Shares(Record):

@@ -39,7 +39,7 @@ from ..gemm.output import Source
 from ..gemm.records import Scalars
 from ..planning.code import source_of
 from ..runtime.walks import Access
-from .pixels import Image, Place, Shares
+from .pixels import Image, Place, Shares, whole_image
 
 _POINTERS = 4  # are made at a time
 
@@ -58,12 +58,10 @@ class Job(Record):
 
     @staticmethod
     def encode(problem: Problem, shares: Contents, places: Mapping[str, Any]) -> Contents:
-        assert problem.image and problem.window
-        *pixels, channels = problem.image.shape
-        image = problem.image._replace(shape=(*pixels, problem.batches * channels))
+        assert problem.window
         terms = problem.terms
         return Job.of(
-            image=Image.encode(image, problem.window, places["a"]),
+            image=Image.encode(whole_image(problem), problem.window, places["a"]),
             shares=shares,
             weights=places["b"],
             columns=problem.batches * problem.n,
