@@ -71,7 +71,9 @@ def networks() -> Iterator[str]:
 def experts() -> Iterator[str]:
     sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 32, "num_experts_per_tok": 4}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64}
-    config = transformers.Qwen3MoeConfig(vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes, **heads)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes, **heads
+    )
     model = transformers.Qwen3MoeForCausalLM(config)
     for tokens in (1, 128):
         ids = torch.randint(4096, (1, tokens))
@@ -101,7 +103,13 @@ def load_in_a_new_process(path: Path) -> str:
 def loading() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
         path = Path(folder, "model.safetensors")
-        save(accelerate(transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32), weights="int4"), path)
+        save(
+            accelerate(
+                transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32),
+                weights="int4",
+            ),
+            path,
+        )
         yield pool.apply(load_in_a_new_process, [path])
 
 
@@ -124,13 +132,20 @@ def calibration() -> Iterator[str]:
     seconds, work = perf_counter() - start, process_time() - start_of_work
     calibrated = perplexity()
     yield (
-        f"uint4 calibrated on {SAMPLE_PASSAGES * PASSAGE_TOKENS} tokens in {seconds:.0f} s ({work:.0f} s of CPU): "
-        f"perplexity {calibrated:.2f}, eager {eager:.2f} ({calibrated / eager - 1:+.1%})"
+        f"uint4 calibrated on {SAMPLE_PASSAGES * PASSAGE_TOKENS} tokens in {seconds:.0f} s "
+        f"({work:.0f} s of CPU): perplexity {calibrated:.2f}, eager {eager:.2f} "
+        f"({calibrated / eager - 1:+.1%})"
     )
 
 
 def main() -> None:
-    parts = {"layers": layers, "networks": networks, "experts": experts, "load": loading, "calibration": calibration}
+    parts = {
+        "layers": layers,
+        "networks": networks,
+        "experts": experts,
+        "load": loading,
+        "calibration": calibration,
+    }
     parser = argparse.ArgumentParser(description="Time accelerate beside eager PyTorch.")
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(parts)} (default: all)")
     names = parser.parse_args().parts or parts

@@ -143,8 +143,11 @@ def _with_parameters(data: NDArray[Any], block: Any, arrays: dict[str, NDArray[A
 def _side_of_panels(
     shape: tuple[int, ...], dtype: DType, about: dict[str, Any], arrays: dict[str, NDArray[Any]]
 ) -> Side:
-    stand_in = np.broadcast_to(np.zeros((), dtype.numpy), shape)  # for the data, while parameters are checked
-    array, scaling = _with_parameters(stand_in, None if about["block"] is None else BLOCK_UNIT, arrays)
+    # This stands in for the data while parameters are checked. Its true type would import the slow ml_dtypes.
+    array, scaling = host_array(np.broadcast_to(np.zeros((), dtype.carrier), shape), dtype), None
+    if "scale" in arrays or about["block"] is not None:
+        unit = None if about["block"] is None else BLOCK_UNIT
+        scaling = Quantized(array, arrays["scale"], arrays["zero_point"], block=unit)._scaling
     if scaling is None or scaling.block is None:
         return Side(array.spec, scaling)
     block = read_block(about["block"], may_be_short=True)

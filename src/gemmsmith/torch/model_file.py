@@ -139,7 +139,7 @@ def read_model_file(
             return Contents(like)
         rows = Rows(file.read(f"rows.{name}"), record["rows"]) if "rows" in record else None
         precision = Precision(*record["precision"])
-        if quantize_input and layers[name].dtype.itemsize == 1:
+        if quantize_input and precision.is_integer:
             precision = precision._replace(quantize_input=quantize_input)
         return Contents(like, layers[name], precision, rows)
 

@@ -193,7 +193,7 @@ class PackedWeight(torch.Tensor):
         shared = probe.is_cpu and probe.untyped_storage().is_shared()
         if shared or (result.device, result.stride()) != (probe.device, probe.stride()):
             return False
-        if result.dtype != probe.dtype and result.dtype in FLOATS and self.packed.dtype.itemsize == 1:
+        if result.dtype != probe.dtype and result.dtype in FLOATS and self.precision.is_integer:
             with bookkeeping():
                 self.data = PackedWeight(
                     self.packed, self.axes, self.shape, self.stride(), result.dtype, self.device

@@ -32,6 +32,10 @@ class Precision(NamedTuple):
     winograd: bool = False
 
     @property
+    def is_integer(self) -> bool:
+        return self.weights not in (None, "bfloat16")
+
+    @property
     def rounds(self) -> bool:
         return bool(self.weights or self.fast_math)
 
@@ -43,14 +47,18 @@ class Rows(NamedTuple):
     tensor_type: str
 
 
+def _host_bits(tensor: torch.Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().cpu()
+    return tensor_values(torch, tensor, address_of(tensor))
+
+
 def host_values(tensor: torch.Tensor) -> NDArray[Any]:
     """For reading only."""
-    tensor = tensor.detach().cpu()
-    return tensor_values(torch, tensor, address_of(tensor)).view(as_dtype(tensor.dtype, "weight").numpy)
+    return _host_bits(tensor).view(as_dtype(tensor.dtype, "weight").numpy)
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(host_values(tensor).ravel("K").view(np.uint8).data)
+    return zlib.crc32(_host_bits(tensor).ravel("K").view(np.uint8).data)
 
 
 def host_bytes(tensor: torch.Tensor) -> NDArray[Any]:
