@@ -23,10 +23,12 @@ MAY_IMPORT = {
     # It loads a back end by name, and then knows it only by `core.backend`.
     "operators": {"core"},
     "": LIBRARY,
+    "graph": {"core", "cpu", "operators"},
+    "onnx": {"core", "cpu", "operators", "graph"},
     "torch": LIBRARY,
     "verify": LIBRARY | {"reference"},
-    "bench": LIBRARY | {"reference", "verify", "torch"},
-    "cli": LIBRARY | {"reference", "verify", "bench"},
+    "bench": LIBRARY | {"reference", "verify", "torch", "onnx"},
+    "cli": LIBRARY | {"reference", "verify", "bench", "onnx"},
     "__main__": {"cli"},
 }
 

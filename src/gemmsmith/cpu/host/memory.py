@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ PAGE = 4096
 WORTH_ALIGNING = 32 << 10  # bytes; a smaller result is written in less time than aligning it takes
 _HUGE_PAGE = 2 << 20
 _KEPT_BYTES = 16 << 20  # of each size of block; 64 MiB in all
+_WORTH_OWN_PAGES = 128 << 10
 
 
 def _aligned(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int) -> NDArray[Any]:
@@ -78,3 +80,14 @@ def zeroed_for_weights(size: int) -> NDArray[np.uint8]:
     except (OSError, OverflowError):
         raise MemoryError(f"packed weights of {size:,} bytes are too large to allocate") from None
     return _aligned(pages, (size,), np.dtype(np.uint8), _HUGE_PAGE)
+
+
+def copy_in_own_pages(values: NDArray[Any]) -> NDArray[Any]:
+    """If it is large, a copy that the system gets back when it is freed, as it might not from the heap."""
+    if values.nbytes < _WORTH_OWN_PAGES or values.dtype.hasobject:
+        return values
+    copy: NDArray[Any] = np.ndarray(
+        values.shape, values.dtype, mmap.mmap(-1, values.nbytes, access=mmap.ACCESS_COPY)
+    )
+    copy[...] = values
+    return copy

@@ -1,0 +1,1 @@
+"""One kind of step for all elementwise work, copies, gathers, and reductions along an axis."""

@@ -1,0 +1,306 @@
+"""The generator of row steps.
+
+A task takes some rows and some of their columns, with the columns in a vector's lanes. Reductions run either
+along the row or `across` it, down one more axis. Each needs a pass over that axis before its result can be
+used. A later pass computes again what it needs, from operands that are then in L1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from ...core.dtypes import DType
+from ...core.expression import REDUCTIONS, SCAN, Expression
+from ..compiler.ir import (
+    I64,
+    PTR,
+    Field,
+    Module,
+    Record,
+    Table,
+    Value,
+    Variable,
+    constant,
+    forever,
+    give,
+    loop,
+    minimum,
+    select,
+    when,
+)
+from ..compiler.isa import Isa
+from ..compiler.maths import VectorMath
+from ..compiler.vectors import first_lanes, load_lanes, reduce_lanes, round_down, storage_type, store_lanes
+from .functions import COMBINERS, FUNCTIONS, cast, failure_code, from_storage, identity_of, to_storage
+
+
+class Cursor(Record):
+    """Where one operand's elements lie; a counter's elements are these offsets themselves."""
+
+    fixed = True
+    start = Field()
+    row_stride = Field()
+    column_stride = Field()
+    depth_stride = Field()
+
+
+class Job(Record):
+    fixed = True
+    rows = Field()
+    run = Field()  # rows that lie evenly spaced
+    columns = Field()
+    depth = Field()  # the length of the axis that is reduced across the rows
+    row_tasks = Field()
+    column_tasks = Field()
+    task_columns = Field()
+    cursors = Table()
+    outer_count = Field()
+    outer = Table()  # for each axis around the runs, innermost first: its size, then every operand's stride
+
+
+class Reading(NamedTuple):
+    """What the code must know of an operand."""
+
+    dtype: DType
+    counts: bool  # it is a counter, with no memory
+    by_row: bool
+    by_depth: bool
+    columns: Literal["same", "contiguous", "strided"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    isa: Isa
+    expression: Expression
+    operands: tuple[Reading, ...]
+    across: bool
+    exports: ClassVar[tuple[str, ...]] = ("task",)
+
+    def build(self, module: Module) -> None:
+        with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
+            _Task(self, Job(function.arguments[0], hoisted=True), function.arguments[2]).emit()
+            give(constant(I64, 0))
+
+
+class _Place(NamedTuple):
+    """The vector that is being emitted."""
+
+    column: Value
+    live: Value | None = None  # how many of its lanes count; None for all
+    depth: Value | None = None
+
+
+class _Task:
+    def __init__(self, rows: Rows, job: Job, index: Value) -> None:
+        self._rows, self._job, self._index, self._math = rows, job, index, VectorMath(rows.isa)
+        self._terms, self._operands = rows.expression.terms, rows.operands
+        self._varies: list[bool] = []  # during a pass
+        self._passes: list[int] = []  # how many must end before a term is known
+        for term in self._terms:
+            reduces = term.op in REDUCTIONS
+            varies = any(self._varies[argument] for argument in term.arguments) or term.op == SCAN
+            self._varies.append(not reduces and (varies or (term.operand >= 0 and self._moves(term.operand))))
+            self._passes.append(
+                max((self._passes[argument] for argument in term.arguments), default=0) + reduces
+            )
+        self._lanes = self._choose_lanes()
+        self._cursors = [Cursor(job.cursors + i * Cursor.size) for i in range(len(rows.operands))]
+        self._starts: list[Value] = []  # of the current row
+        self._scans: dict[int, Variable] = {}
+
+    def _moves(self, operand: int) -> bool:
+        reading = self._operands[operand]
+        return reading.by_depth if self._rows.across else reading.columns != "same"
+
+    def _choose_lanes(self) -> int:
+        rows, terms = self._rows, self._terms
+        if not rows.across and any(term.op == SCAN for term in terms):
+            return 1
+        in_lanes = [
+            term.dtype for term, varies in zip(terms, self._varies, strict=True) if varies or rows.across
+        ]
+        sizes = [4 if dtype.is_float and dtype.bits < 32 else dtype.itemsize for dtype in in_lanes]
+        lanes = min(rows.isa.vector_bytes // max(sizes, default=4), 32)
+        # A second vector hides the latency of adding to the first.
+        return lanes * 2 if rows.expression.reduces and lanes <= 16 else lanes
+
+    def emit(self) -> None:
+        job = self._job
+        row_task, column_task = self._index // job.column_tasks, self._index % job.column_tasks
+        first = minimum(column_task * job.task_columns, job.columns)
+        stop = minimum(first + job.task_columns, job.columns)
+        row, last = Variable(job.rows * row_task // job.row_tasks), job.rows * (row_task + 1) // job.row_tasks
+        with when(row.value < last), forever() as leave_if:
+            starts = self._locate(row.value // job.run)
+            within = row.value % job.run
+            count = minimum(job.run - within, last - row.value)
+            with loop(within, within + count) as position:
+                self._starts = [
+                    start + position * cursor.row_stride if reading.by_row else start
+                    for start, cursor, reading in zip(starts, self._cursors, self._operands, strict=True)
+                ]
+                if self._rows.across:
+                    for place in self._vectors(first, stop):
+                        self._all_passes(place, lambda place=place: self._depths(place))  # type: ignore[misc]
+                else:
+                    self._all_passes(None, lambda: self._vectors(first, stop))
+            row.add(count)
+            leave_if(row.value == last)
+
+    def _locate(self, run: Value) -> list[Value]:
+        """Each operand's start in one run of rows."""
+        job, rest = self._job, Variable(run)
+        starts = [Variable(cursor.start) for cursor in self._cursors]
+        with loop(0, job.outer_count) as axis:
+            entry = job.outer + axis * (8 + 8 * len(starts))
+            size = entry.load(I64)
+            position = rest.value % size
+            rest.set(rest.value // size)
+            for number, (start, reading) in enumerate(zip(starts, self._operands, strict=True)):
+                if reading.by_row:
+                    start.add(position * (entry + (8 + 8 * number)).load(I64))
+        return [start.value for start in starts]
+
+    def _vectors(self, first: Value, stop: Value) -> Iterator[_Place]:
+        """Yields once inside the loop over whole vectors, and once for the rest."""
+        whole = first + round_down(stop - first, self._lanes)
+        with loop(first, whole, self._lanes, lands=True) as column:
+            yield _Place(column)
+        if self._lanes > 1:
+            with when(whole < stop):
+                yield _Place(whole, stop - whole)
+
+    def _depths(self, place: _Place) -> Iterator[_Place]:
+        with loop(0, self._job.depth) as depth:
+            yield place._replace(depth=depth)
+
+    def _all_passes(self, outside: _Place | None, places: Callable[[], Iterator[_Place]]) -> None:
+        """`outside` is the vector of values that stay during a pass; None if they are scalars."""
+        terms, known = self._terms, dict[int, Value]()
+        for number in range(max(self._passes) + 1):
+            for position in range(len(terms)):
+                if self._passes[position] == number and not self._varies[position]:
+                    self._value(position, known, outside)
+            inside = []
+            for position, operand in self._rows.expression.stores:
+                if self._passes[position] == number and (self._varies[position] or self._moves(operand)):
+                    inside.append((position, operand))
+                elif self._passes[position] == number:
+                    self._store(known[position], operand, outside)
+            totals = {
+                position: self._total(position)
+                for position, term in enumerate(terms)
+                if term.op in REDUCTIONS and self._passes[position] == number + 1
+            }
+            if inside or totals:
+                self._scans = {i: self._total(i) for i, term in enumerate(terms) if term.op == SCAN}
+                for place in places():
+                    self._step(dict(known), place, inside, totals)
+            for position, total in totals.items():
+                combine = COMBINERS[terms[position].op][0]
+                known[position] = total.value if self._rows.across else reduce_lanes(total.value, combine)
+
+    def _total(self, position: int) -> Variable:
+        return Variable(identity_of(self._terms[position].op, self._terms[position].dtype).splat(self._lanes))
+
+    def _step(
+        self,
+        known: dict[int, Value],
+        place: _Place,
+        stores: list[tuple[int, int]],
+        totals: dict[int, Variable],
+    ) -> None:
+        for position, total in totals.items():
+            term = self._terms[position]
+            value = self._spread(self._value(term.arguments[0], known, place), place)
+            combined = COMBINERS[term.op][0](total.value, value)
+            if place.live is not None:
+                combined = select(first_lanes(place.live, self._lanes), combined, total.value)
+            total.set(combined)
+        for value, operand in [
+            (self._value(position, known, place), operand) for position, operand in stores
+        ]:
+            self._store(self._spread(value, place), operand, place)
+
+    def _spread(self, value: Value, place: _Place | None) -> Value:
+        return value if place is None or value.type.lanes else value.splat(self._lanes)
+
+    def _value(self, position: int, known: dict[int, Value], place: _Place | None) -> Value:
+        if position in known:
+            return known[position]
+        term, isa = self._terms[position], self._rows.isa
+        arguments = [self._value(argument, known, place) for argument in term.arguments]
+        if term.operand >= 0:
+            value = self._load(term.operand, place, *arguments)
+        else:
+            arguments = [self._spread(argument, place) for argument in arguments]
+            if term.op == "cast":
+                value = cast(isa, arguments[0], term.dtype)
+            elif term.op == "index":
+                value = self._checked(position, arguments[0], arguments[1], place)
+            elif term.op == SCAN:
+                self._scans[position].add(arguments[0])
+                value = self._scans[position].value
+            else:
+                value = FUNCTIONS[term.op](self._math, *arguments)
+        known[position] = value
+        return value
+
+    def _checked(self, position: int, index: Value, limit: Value, place: _Place | None) -> Value:
+        wrong = (index >= limit) | (index < 0 - limit)
+        if place is None:
+            with when(wrong):
+                give(failure_code(position, index))
+        else:
+            wrong = wrong if place.live is None else wrong & first_lanes(place.live, self._lanes)
+            with when(reduce_lanes(wrong, lambda x, y: x | y)):
+                culprit = reduce_lanes(select(wrong, index, 0), lambda x, y: select(x != 0, x, y))
+                give(failure_code(position, culprit))
+        return select(index < 0, index + limit, index)
+
+    def _offset(self, operand: int, place: _Place | None) -> Value:
+        """Of the first lane."""
+        reading, cursor, offset = self._operands[operand], self._cursors[operand], self._starts[operand]
+        if place is not None and place.depth is not None and reading.by_depth:
+            offset = offset + place.depth * cursor.depth_stride
+        if place is not None and reading.columns != "same":
+            step = reading.dtype.itemsize if reading.columns == "contiguous" else cursor.column_stride
+            offset = offset + place.column * step
+        return offset
+
+    def _load(self, operand: int, place: _Place | None, further: Value | None = None) -> Value:
+        reading, lanes, isa = self._operands[operand], self._lanes, self._rows.isa
+        type, offset = storage_type(reading.dtype), self._offset(operand, place)
+        if further is not None and not further.type.lanes:
+            offset, further = offset + further, None
+        if place is None or (reading.columns == "same" and further is None):
+            stored = offset.to(type) if reading.counts else offset.to(PTR).load(type)
+            return self._spread(from_storage(isa, stored, reading.dtype), place)
+        if reading.columns == "contiguous" and further is None and not reading.counts:
+            return from_storage(isa, load_lanes(isa, offset.to(PTR), type * lanes, place.live), reading.dtype)
+        step = self._cursors[operand].column_stride
+        if reading.counts:
+            counts: Value = constant(I64 * lanes, range(lanes)) * step + offset
+            return counts.to(type)
+        stored = constant(type * lanes, 0)
+        for lane in range(lanes):
+            # A lane that does not count reads the last one that does.
+            source = lane if place.live is None else minimum(place.live - 1, lane)
+            address = offset + step * source + (0 if further is None else further.lane(source))
+            stored = stored.with_lane(lane, address.to(PTR).load(type))
+        return from_storage(isa, stored, reading.dtype)
+
+    def _store(self, value: Value, operand: int, place: _Place | None) -> None:
+        reading, isa, step = self._operands[operand], self._rows.isa, self._cursors[operand].column_stride
+        address, stored = self._offset(operand, place).to(PTR), to_storage(isa, value, reading.dtype)
+        if place is None:
+            address.store(stored)
+        elif reading.columns == "contiguous":
+            store_lanes(isa, address, stored, place.live)
+        elif place.live is not None:
+            store_lanes(isa, address, stored, place.live, step)
+        else:
+            for lane in range(self._lanes):
+                (address + step * lane).store(stored.lane(lane))

@@ -1,0 +1,205 @@
+"""Elementwise functions and reductions, which `fusion` gathers into row steps."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.activation import Activation
+from ..core.dtypes import FLOAT32, INT32, NIBBLES, DType
+from ..core.expression import BOOL, SCAN
+from ..core.sizes import Int, Size, largest, same, smallest
+from .ir import OPS, Declined, Node, Op, Shape, is_one, number_of, same_shape
+from .views import axis_of, broadcast_shapes, expand, inverse, order_of, peel, reshape, transpose, with_rank
+
+COMPARISONS = ("eq", "lt", "le")
+_OF_INTEGERS = ("and", "or", "xor", "not", "shift_left", "shift_right", "mod", "fmod")
+_OF_FLOATS = ("pow", "sqrt", "exp", "exp_of_negative", "log", "erf", "sin", "cos", "floor", "ceil", "round")
+_OF_BOOLS = ("and", "or", "xor", "not", "eq", "select")
+_NEUTRAL = {"add": 0, "mul": 1, "or": 0}
+
+
+def apply(function: str, *operands: Node | Int | float) -> Node:
+    """One of `cpu.rows.functions`, with broadcasting. Numbers take the type of the nodes beside them."""
+    typed = [each for each in operands[function == "select" :] if isinstance(each, Node)]
+    dtype, graph = typed[0].dtype, typed[0].graph
+    if any(each.dtype is not dtype for each in typed):
+        raise TypeError(f"the types {' and '.join(str(each.dtype) for each in typed)} differ")
+    wrong = function in (_OF_INTEGERS if dtype.is_float else _OF_FLOATS)
+    if wrong or dtype in NIBBLES or (dtype is BOOL and function not in _OF_BOOLS):
+        raise Declined(f"there is no {function} of {dtype}")
+    nodes = [each if isinstance(each, Node) else number(each, dtype, typed[0]) for each in operands]
+    if function == "select" and nodes[0].dtype is not BOOL:
+        raise TypeError(f"a condition has the type {nodes[0].dtype}")
+    # Exporters write a mask that lets every query see as "position ≥ 0", which would give it a row for each.
+    if function == "le" and number_of(nodes[0]) == 0 and _counts_up(nodes[1]):
+        return expand(graph.constant(True), broadcast_shapes(nodes[0].shape, nodes[1].shape))
+    return elementwise(function, nodes, BOOL if function in COMPARISONS else dtype)
+
+
+def number(value: Int | float, dtype: DType, beside: Node) -> Node:
+    if type(value) is Size:
+        return cast(beside.graph.sizes(value), dtype)
+    return beside.graph.constant(value, dtype)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype is dtype:
+        return x
+    if dtype in NIBBLES or (x.dtype in NIBBLES and not x.constant):
+        raise Declined(f"there is no cast from {x.dtype} to {dtype}")
+    return elementwise("cast", [x], dtype)
+
+
+def activate(x: Node, activation: Activation) -> Node:
+    if not x.dtype.is_float:
+        raise Declined(f"there is no {activation.name} of {x.dtype}")
+    return elementwise("activation", [x], x.dtype, activation=activation)
+
+
+def elementwise(op: str, nodes: Sequence[Node], dtype: DType, **attributes: Any) -> Node:
+    """It is done before any views that its operands share, where it can join the step that made them."""
+    shape = broadcast_shapes(*[node.shape for node in nodes])
+    again: Callable[..., Node] = partial(elementwise, op, dtype=dtype, **attributes)
+    if any(node.op == "expand" for node in nodes):
+        return expand(again([node.inputs[0] if node.op == "expand" else node for node in nodes]), shape)
+    neutral = True if op == "and" and dtype is BOOL else _NEUTRAL.get(op)
+    for kept, other in (nodes, nodes[::-1]) if neutral is not None else ():
+        if number_of(other) == neutral:
+            return expand(kept, shape)
+    whole = [node for node in nodes if not node.static and same_shape(node.shape, shape)]
+    if whole and (order := order_of(whole[0])) and all(order_of(node) == order for node in whole):
+        return transpose(again([_before_transpose(node, node in whole, order) for node in nodes]), order)
+    if whole and all(node.op == "reshape" for node in whole):
+        before = [_before_reshape(node, node in whole, whole[0].inputs[0].shape) for node in nodes]
+        if None not in before:
+            return reshape(again(before), shape)
+    return nodes[0].graph.add(op, nodes, shape, dtype, **attributes)
+
+
+def _before_transpose(node: Node, whole: bool, order: tuple[int, ...]) -> Node:
+    if node.is_scalar and not whole:
+        return reshape(node, ())
+    return transpose(with_rank(node, len(order)), inverse(order))
+
+
+def _before_reshape(node: Node, whole: bool, source: Shape) -> Node | None:
+    if whole:
+        return node.inputs[0] if same_shape(node.inputs[0].shape, source) else None
+    if node.is_scalar:
+        return reshape(node, ())
+    return reshape(node, source[-1:]) if source and is_row(node, source[-1]) else None
+
+
+def is_row(node: Node, length: Int) -> bool:
+    """Whether it is one row of this length, whatever its rank."""
+    return node.rank > 0 and all(map(is_one, node.shape[:-1])) and same(node.shape[-1], length)
+
+
+def _counts_up(x: Node) -> bool:
+    source, _ = peel(x)
+    return source.op == "counter" and same(source.attributes["start"], 0) and source.attributes["step"] > 0
+
+
+def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
+    """One of `core.expression.REDUCTIONS`. The axes stay, with size one."""
+    axes = sorted({axis_of(axis, x.rank) for axis in axes})
+    axes = [axis for axis in axes if not is_one(x.shape[axis])]
+    if not axes:
+        return x
+    if x.dtype is BOOL:
+        return apply("lt", 0, reduce(op, cast(x, INT32), axes))
+    if order := order_of(x):
+        return transpose(reduce(op, x.inputs[0], [order[axis] for axis in axes]), order)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    first, last = axes[0], axes[-1]
+    if first == last:
+        return x.graph.add(op, [x], shape, x.dtype, axis=last)
+    # Each row by itself first: threads can share that, and it can join the step that makes the rows.
+    if last == x.rank - 1 or not all(map(is_one, shape[first:last])):
+        return reduce(op, reduce(op, x, axes[-1:]), axes[:-1])
+    joined = reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+    return reshape(reduce(op, joined, [first]), shape)
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    count = math.prod(x.shape[axis] for axis in {axis_of(axis, x.rank) for axis in axes})
+    return cast(apply("div", reduce("reduce_sum", widened(x), axes), count), x.dtype)
+
+
+def widened(x: Node) -> Node:
+    """For work whose intermediate results could overflow a 16-bit float."""
+    return cast(x, FLOAT32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def cumsum(x: Node, axis: int) -> Node:
+    return x.graph.add(SCAN, [x], x.shape, x.dtype, axis=axis_of(axis, x.rank))
+
+
+def _divide(x: NDArray[Any], y: NDArray[Any]) -> Any:
+    return x / y if x.dtype.kind not in "iu" else (x - np.fmod(x, y)) // y
+
+
+def _divide_sizes(x: Int, y: Int) -> Int:
+    """Towards zero."""
+    return x // y if (x < 0) == (y < 0) else -(-x // y)
+
+
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arrays: function(*(array.astype(np.float64) for array in arrays))
+
+
+def _function(on_arrays: Callable[..., Any], on_sizes: Callable[..., Any] | None = None) -> Op:
+    def fold_sizes(_: Node, *arrays: NDArray[Any]) -> Any:
+        assert on_sizes is not None
+        return np.frompyfunc(on_sizes, len(arrays), 1)(*arrays)
+
+    return Op(lambda _, *arrays: on_arrays(*arrays), fold_sizes=fold_sizes if on_sizes else None)
+
+
+def _fold_reduction(function: Any, node: Node, x: NDArray[Any]) -> Any:
+    dtype = node.dtype
+    ends = (-np.inf, np.inf) if dtype.is_float else (dtype.lowest, dtype.highest)
+    start = {np.maximum: ends[0], np.minimum: ends[1]}.get(function, function.identity)
+    return function.reduce(x, node.attributes["axis"], initial=start)
+
+
+def _cast_sizes(node: Node, x: NDArray[Any]) -> Any:
+    if node.dtype is BOOL:
+        return np.frompyfunc(bool, 1, 1)(x)
+    holds_sizes = node.dtype.kind == "signed" and node.dtype.bits >= 32
+    return x if holds_sizes else x.astype(np.int64).astype(node.dtype.numpy)
+
+
+_OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", *COMPARISONS)}
+OPS.update(
+    {name: _function(function, function) for name, function in _OPERATORS.items()},
+    **{name: _function(getattr(np, name)) for name in ("sqrt", "floor", "ceil", "fmod")},
+    **{name: _function(_in_float64(getattr(np, name))) for name in ("exp", "log", "sin", "cos")},
+    **{"and": _function(operator.and_), "or": _function(operator.or_), "not": _function(np.invert)},
+    xor=_function(operator.xor),
+    shift_left=_function(np.left_shift),
+    shift_right=_function(np.right_shift),
+    div=_function(_divide, _divide_sizes),
+    max=_function(np.maximum, largest),
+    min=_function(np.minimum, smallest),
+    abs=_function(np.abs, abs),
+    round=_function(np.rint),
+    pow=_function(_in_float64(np.power)),
+    exp_of_negative=_function(np.exp),
+    erf=_function(np.vectorize(math.erf, otypes=[np.float64])),
+    select=_function(np.where, lambda condition, x, y: x if condition else y),
+    cast=Op(lambda _, x: x, fold_sizes=_cast_sizes),
+    activation=Op(),
+    cumsum=Op(lambda node, x: np.cumsum(x, node.attributes["axis"])),
+    reduce_sum=Op(partial(_fold_reduction, np.add), fold_sizes=partial(_fold_reduction, np.add)),
+    reduce_prod=Op(partial(_fold_reduction, np.multiply), fold_sizes=partial(_fold_reduction, np.multiply)),
+    reduce_max=Op(partial(_fold_reduction, np.maximum)),
+    reduce_min=Op(partial(_fold_reduction, np.minimum)),
+)

@@ -1,0 +1,123 @@
+"""Counters and gathers. Every gather is a `lookup`, which is a load in a row step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.dtypes import INT64, NIBBLES, DType
+from ..core.expression import BOOL
+from ..core.sizes import Int
+from .arithmetic import apply, cast, elementwise, reduce
+from .ir import OPS, Graph, Node, Op, sizes_of
+from .lowering import Lowering, Place
+from .views import axis_of, broadcast_shapes, narrow, replaced, reshape, transpose
+
+
+def counter(graph: Graph, count: Int, start: Int = 0, step: int = 1, dtype: DType = INT64) -> Node:
+    """`count` integers. They take no memory, through any views."""
+    return graph.add("counter", (), (count,), dtype, start=start, step=step)
+
+
+def positions(x: Node, axis: int) -> Node:
+    """Each element's index along `axis`, in a shape that broadcasts to that of `x`."""
+    return reshape(counter(x.graph, x.shape[axis]), replaced((1,) * x.rank, axis, x.shape[axis]))
+
+
+def lookup(table: Node, indices: Sequence[Node]) -> Node:
+    """The indices choose along the first axes of `table`; they and its other axes broadcast together."""
+    shape = broadcast_shapes(table.shape[len(indices) :], *(index.shape for index in indices))
+    return table.graph.add("lookup", [table, *map(_as_indices, indices)], shape, table.dtype)
+
+
+def _as_indices(node: Node) -> Node:
+    if node.dtype.is_float or node.dtype is BOOL:
+        raise TypeError(f"indices have the type {node.dtype}; they must be integers")
+    return cast(node, INT64)
+
+
+def gather(x: Node, indices: Node, axis: int) -> Node:
+    """As `np.take`."""
+    axis, indices = axis_of(axis, x.rank), _as_indices(indices)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if indices.static and indices.is_scalar:
+        (index,) = sizes_of(indices)
+        if not -size <= index < size:
+            raise IndexError(f"the index {index} is out of range for an axis of {size}")
+        chosen = narrow(x, axis, index + size if index < 0 else index, 1)
+        return reshape(chosen, before + indices.shape + after)
+    if x.op == "dequantize" and x.inputs[0].dtype not in NIBBLES and all(p.is_scalar for p in x.inputs[1:]):
+        parameters = [reshape(each, ()) for each in x.inputs[1:]]  # so that the table stays small
+        return elementwise("dequantize", [gather(x.inputs[0], indices, axis), *parameters], x.dtype)
+    table = reshape(_to_front(x, axis), (size, *before, *(1,) * indices.rank, *after))
+    return lookup(table, [reshape(indices, indices.shape + (1,) * len(after))])
+
+
+def gather_elements(x: Node, indices: Node, axis: int) -> Node:
+    """As `torch.gather`."""
+    axis = axis_of(axis, x.rank)
+    if indices.rank != x.rank:
+        raise ValueError(f"the indices have shape {indices.shape}, but the data has {x.rank} axes")
+    for other in range(x.rank):
+        x = x if other == axis else narrow(x, other, 0, indices.shape[other])
+    return lookup(reshape(_to_front(x, axis), (x.shape[axis], *replaced(x.shape, axis, 1))), [indices])
+
+
+def gather_nd(x: Node, indices: Node, batch_axes: int = 0) -> Node:
+    """The last axis of `indices` holds coordinates along the axes of `x` that follow its batch axes."""
+    *outer, count = indices.shape
+    stop = batch_axes + int(count)
+    if not 0 <= batch_axes < stop <= x.rank or x.shape[:batch_axes] != tuple(outer[:batch_axes]):
+        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+    table = transpose(x, (*range(batch_axes, stop), *range(batch_axes), *range(stop, x.rank)))
+    table = reshape(table, table.shape[:stop] + (1,) * (len(outer) - batch_axes) + table.shape[stop:])
+    shape = (*outer, *(1,) * (x.rank - stop))
+    return lookup(table, [reshape(narrow(indices, len(outer), i, 1), shape) for i in range(count)])
+
+
+def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:
+    """The index of the element that `op`, "reduce_max" or "reduce_min", finds. The axis stays."""
+    axis = axis_of(axis, x.rank)
+    if x.shape[axis] == 0:
+        raise ValueError(f"axis {axis} of shape {x.shape} is empty, so it has no extreme")
+    found = apply("or", apply("eq", x, reduce(op, x, [axis])), apply("not", apply("eq", x, x)))
+    candidates = apply("select", found, positions(x, axis), 0 if last else x.shape[axis])
+    return reduce("reduce_max" if last else "reduce_min", candidates, [axis])
+
+
+def _to_front(x: Node, axis: int) -> Node:
+    return transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))
+
+
+def _fold_lookup(_: Node, table: NDArray[Any], *indices: NDArray[Any]) -> Any:
+    rest = np.indices(table.shape[len(indices) :], sparse=True)
+    return table[(*(index.astype(np.int64) for index in indices), *rest)]
+
+
+def _fold_counter(node: Node) -> Any:
+    return np.arange(int(node.shape[0])) * node.attributes["step"] + int(node.attributes["start"])
+
+
+def _lower_counter(lowering: Lowering, node: Node) -> None:
+    lowering.put(node, Place(node.attributes["start"], (node.attributes["step"],), counts=True))
+
+
+def _lower_sizes(lowering: Lowering, node: Node) -> None:
+    if node.is_scalar:
+        lowering.put(node, Place(node.values.item(), (0,) * node.rank, counts=True))
+        return
+    whole = lowering.new(node)
+    for index in np.ndindex(node.shape):
+        address = whole.address + sum(i * stride for i, stride in zip(index, whole.strides, strict=True))
+        size = Place(node.values[index], (), counts=True)
+        lowering.move(size, Place(address, ()), (), node.dtype, node.names)
+
+
+OPS.update(
+    lookup=Op(_fold_lookup, fold_sizes=_fold_lookup),
+    counter=Op(_fold_counter, _lower_counter),
+    sizes=OPS["sizes"]._replace(lower=_lower_sizes),
+)

@@ -1,0 +1,124 @@
+"""The last rewrites: merging products, spelling out composites, and packing weights."""
+
+from __future__ import annotations
+
+import itertools
+
+from ...core.dtypes import BFLOAT16, FLOAT32, FLOATS, INT32
+from ...core.quantized import BLOCK_UNIT, Quantized
+from ...operators.packed import Packed, pack
+from ...operators.quantize import quantize
+from ..composites import EXPANSIONS
+from ..ir import Node, ancestors, evaluate
+from ..products import revised, scaling_of
+from ..views import concat, expand, peel, split
+from .table import rewrite, substitute
+
+_MOST_SIBLINGS = 16
+_BY_COLUMN = {
+    "bias": (0, FLOAT32),
+    "b_scale": (1, FLOAT32),
+    "b_zero": (0, INT32),
+}  # with what stands for none
+
+
+@rewrite("epilogue", "product")
+def precision(node: Node) -> Node | None:
+    """Float weights take the type that the settings ask for, by the rules of `accelerate`."""
+    settings, form, b = node.graph.settings, node.attributes["form"], node.operands["b"]
+    if (
+        not settings.weights
+        or form.weights
+        or not b.constant
+        or b.dtype not in FLOATS
+        or b.rank != 2
+        or 0 in b.shape
+    ):
+        return None
+    if settings.skip:
+        sources = [
+            each.attributes["name"] for each in ancestors([b], lambda _: True) if "name" in each.attributes
+        ]
+        if settings.skips([*node.names, *sources]):
+            return None
+    if form.convolution and settings.weights != "bfloat16":
+        return None
+    return revised(node, weights=settings.weights)
+
+
+def _merges(node: Node) -> object:
+    """Products with the same input can be merged if they agree in this, and it is not None."""
+    operands = node.operands
+    if (
+        node.op != "product"
+        or node.attributes["form"].convolution
+        or node.roles.count("residual") + node.roles.count("gate")
+    ):
+        return None
+    b, *rows = (each for role, each in operands.items() if role == "b" or role in _BY_COLUMN)
+    if b.rank != 2 or not all(each.constant for each in (b, *rows)) or node.attributes["form"].requantize:
+        return None
+    shared = [operands.get(role) for role in ("a", "a_scale", "a_zero")]
+    return node.attributes["form"], node.dtype, node.dtype.bits > 32 and node, b.dtype, shared
+
+
+@rewrite("merge", "product")
+def shared_input(node: Node) -> Node | None:
+    """Layers that read the same rows become one, which has one barrier and stages its input once."""
+    key, users = _merges(node), itertools.islice(node.operands["a"].users, _MOST_SIBLINGS)
+    siblings = [
+        node,
+        *(user for user in users if user is not node and user.op == "product" and _merges(user) == key),
+    ]
+    if key is None or len(siblings) == 1:
+        return None
+    siblings.sort(key=lambda each: each.operands["b"].key or b"")  # the same order in every graph
+    changes = {"b": concat([each.operands["b"] for each in siblings], 1)}
+    for role, absent in _BY_COLUMN.items():
+        if any(role in each.roles for each in siblings):
+            rows = (each.operands.get(role) or node.graph.constant(*absent) for each in siblings)
+            changes[role] = concat(
+                [expand(row, each.shape[-1:]) for row, each in zip(rows, siblings, strict=True)], 0
+            )
+    merged = revised(node, shape=(*node.shape[:-1], changes["b"].shape[1]), **changes)  # type: ignore[arg-type]
+    parts = dict(
+        zip(siblings, split(merged, node.rank - 1, [each.shape[-1] for each in siblings]), strict=True)
+    )
+    for sibling, part in parts.items():
+        if sibling is not node:
+            substitute(sibling, part)
+    return parts[node]
+
+
+@rewrite("expand", *EXPANSIONS)
+def spell_out(node: Node) -> Node | None:
+    return EXPANSIONS[node.op](node)
+
+
+@rewrite("pack", "product")
+def pack_weights(node: Node) -> Node | None:
+    operands, graph, kind = node.operands, node.graph, node.attributes["form"].weights
+    b, *parameters = (operands.get(role) for role in ("b", "b_scale", "b_zero"))
+    assert b is not None
+    if not all(each.constant for each in (b, *parameters) if each):
+        return None
+    if kind in ("int4", "uint4") and any(peel(output)[0] is node for output in graph.outputs):
+        kind = "int8"  # a model's last layer is where 4-bit errors cost the most
+
+    def make() -> Packed:
+        values = evaluate(b)
+        if scaling := scaling_of(operands, "b"):
+            return pack(Quantized(values, scaling.scale, scaling.zero_point))
+        if kind in (None, "bfloat16"):
+            return pack(values.astype(BFLOAT16.numpy) if kind else values, fast_math=graph.settings.fast_math)
+        try:
+            if kind == "int8":
+                return pack(quantize(values, kind, per="column"))
+            return pack(quantize(values, kind, block=BLOCK_UNIT))
+        except ValueError as error:
+            raise ValueError(f"the weights of node {node.names[0]!r} cannot be quantised: {error}") from None
+
+    form = kind, *(each and each.key for each in parameters)
+    quantize_input = graph.settings.quantize_input if kind not in (None, "bfloat16") else None
+    packed = graph.packed(graph.weights.packed(b, form, make), quantize_input)
+    return revised(node, b=packed, b_scale=None, b_zero=None)

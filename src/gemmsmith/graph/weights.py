@@ -1,0 +1,106 @@
+"""A model's constants, shared by all its graphs. Each is folded or packed once, and held in one form only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.arrays import compact
+from ..core.quantized import Quantized
+from ..operators.packed import Packed
+from .ir import Node, ancestors, evaluate
+
+# How to get an array back from packed weights: their key, then operations of `_UNDO` with their arguments.
+_Recipe = tuple[Any, ...]
+_UNDO: dict[str, Callable[..., Any]] = {
+    "reshape": np.reshape,
+    "transpose": np.transpose,
+    "slice": lambda values, axis, start, stop: values.take(range(start, stop), axis),
+    "divide": np.divide,
+}
+
+
+class Weights:
+    def __init__(self) -> None:
+        self._descriptions: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._recipes: dict[str, _Recipe] = {}
+        self._packed: dict[Hashable, Packed] = {}
+        self._folded: dict[Hashable, NDArray[Any]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._descriptions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._descriptions)
+
+    def add(self, name: str, values: NDArray[Any]) -> None:
+        """It keeps the array itself, which must not change."""
+        self._descriptions[name], self._arrays[name] = (values.shape, values.dtype), values
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        return self._descriptions[name]
+
+    def values(self, name: str) -> NDArray[Any]:
+        """As they were given, or as near as their packed form has them once they have been released."""
+        if (values := self._arrays.get(name)) is not None:
+            return values
+        (key, *steps), dtype = self._recipes[name], self._descriptions[name][1]
+        unpacked = self._packed[key].unpack()
+        if isinstance(unpacked, Quantized):
+            unpacked = unpacked.data if unpacked.dtype == dtype else unpacked.dequantize()
+        for op, *arguments in steps:
+            unpacked = _UNDO[op](unpacked, *arguments)
+        return np.asarray(unpacked, dtype)
+
+    def folded(self, node: Node) -> NDArray[Any]:
+        """A constant node's values for steps to read: dense, except along axes that are broadcast."""
+        if node.key not in self._folded:
+            values = evaluate(node)
+            self._folded[node.key] = np.broadcast_to(np.asarray(compact(values), order="C"), values.shape)
+        return self._folded[node.key]
+
+    def packed(self, node: Node, form: Hashable, pack: Callable[[], Packed]) -> Packed:
+        """The packed form of a constant node. `form` tells apart the ways of packing it."""
+        key = node.key, form
+        if key not in self._packed:
+            self._packed[key] = pack()
+            for name, recipe in _recipes(node, (key,)):
+                self._recipes.setdefault(name, recipe)
+        return self._packed[key]
+
+    def release(self, needed: Iterable[Node]) -> None:
+        """Drop the arrays that have been packed, except for those that the constants `needed` come from."""
+        sources = ancestors(list(needed), lambda node: True)
+        kept = {node.attributes.get("name") for node in sources if node.op == "constant"}
+        for name in self._recipes.keys() - kept:
+            self._arrays.pop(name, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_folded": {}}
+
+
+def _recipes(start: Node, steps: _Recipe) -> Iterator[tuple[str, _Recipe]]:
+    """The named arrays that the values of `start` can be turned back into."""
+    waiting = [(start, steps)]
+    while waiting:
+        node, steps = waiting.pop()
+        first = node.inputs[0] if node.inputs else node
+        if node.op == "constant" and "name" in node.attributes:
+            yield node.attributes["name"], steps
+        elif node.op == "reshape":
+            waiting.append((first, (*steps, ("reshape", first.shape))))
+        elif node.op == "transpose":
+            waiting.append((first, (*steps, ("transpose", np.argsort(node.attributes["order"])))))
+        elif node.op == "concat":
+            axis, stop = node.attributes["axis"], 0
+            for part in node.inputs:
+                stop += part.shape[axis]
+                waiting.append((part, (*steps, ("slice", axis, stop - part.shape[axis], stop))))
+        elif node.op == "mul" and first.shape == node.shape and node.inputs[1].rank == 1:
+            factors = evaluate(node.inputs[1])
+            if (abs(factors) > 2**-60).all():
+                waiting.append((first, (*steps, ("divide", factors))))

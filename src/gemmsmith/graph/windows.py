@@ -1,0 +1,50 @@
+"""Pooling and resizing, of NHWC images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..core.dtypes import BYTES, FLOATS
+from ..core.sizes import Int
+from ..cpu.runtime.program import Program
+from ..cpu.window.pooling import Pooling, add_pooling
+from ..cpu.window.resizing import Resizing, add_resizing
+from .ir import OPS, Declined, Node, Op
+from .lowering import Lowering
+
+__all__ = ["Pooling", "Resizing", "pool", "resize"]
+
+
+def pool(x: Node, pooling: Pooling) -> Node:
+    return _window("pooling", x, pooling, pooling.outputs(x.shape[1:3]))
+
+
+def resize(x: Node, resizing: Resizing, size: tuple[Int, Int]) -> Node:
+    return _window("resizing", x, resizing, size)
+
+
+def _window(op: str, x: Node, how: Any, size: tuple[Int, Int]) -> Node:
+    if x.dtype not in FLOATS | BYTES:
+        raise Declined(f"there is no {op} of {x.dtype}")
+    return x.graph.add(op, [x], (x.shape[0], *size, x.shape[3]), x.dtype, how=how)
+
+
+def _lower(add: Callable[..., Any], lowering: Lowering, node: Node) -> None:
+    (x,), how = node.inputs, node.attributes["how"]
+    lowering.new(node)
+    if any(size == 0 for size in lowering.shape(node)):
+        return
+    lowering.adjacent(x)
+    specs = lowering.spec(x), lowering.spec(node)
+
+    def build(program: Program, places: dict[str, Any]) -> str:
+        add(program, lowering.backend, how, *specs, places)
+        return f"{lowering.backend.vector_isa.name}_{node.op}"
+
+    places = {"x": lowering.place(x).address, "out": lowering.place(node).address}
+    lowering.emit(node.op, node.names, specs[1].shape, (node.op, how, specs), build, places)
+
+
+OPS.update(pooling=Op(lower=partial(_lower, add_pooling)), resizing=Op(lower=partial(_lower, add_resizing)))
