@@ -12,15 +12,20 @@ echo make: give `run` or `test` 1>&2
 exit /b 2
 
 :run
-call :install . || exit /b 1
+call :install .
+if errorlevel 1 exit /b 1
 "%BIN%\python" -m gemmsmith bench
 exit /b %ERRORLEVEL%
 
 :test
-call :install .[dev] || exit /b 1
-"%BIN%\python" -m ruff check . || exit /b 1
-"%BIN%\python" -m ruff format --check . || exit /b 1
-"%BIN%\python" -m mypy || exit /b 1
+call :install .[dev]
+if errorlevel 1 exit /b 1
+"%BIN%\python" -m ruff check .
+if errorlevel 1 exit /b 1
+"%BIN%\python" -m ruff format --check .
+if errorlevel 1 exit /b 1
+"%BIN%\python" -m mypy
+if errorlevel 1 exit /b 1
 set OPENBLAS_NUM_THREADS=1
 "%BIN%\python" -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 exit /b %ERRORLEVEL%

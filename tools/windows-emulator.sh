@@ -16,11 +16,12 @@ for tool in wine micromamba; do
     command -v $tool >/dev/null || { echo "$0: install $tool first" >&2; exit 1; }
 done
 
-# Wine 8 aborts inside _wmi. Without that module, `platform` asks the system in another way.
+# Wine 8 aborts inside _wmi and CopyFile2. Without them, `platform` and `shutil` take other ways.
 unpack_python() {
     micromamba create --quiet --yes --prefix "$root" --platform win-64 --override-channels \
         --channel conda-forge python=$windows_python >/dev/null
     rm "$root/DLLs/_wmi.pyd"
+    sed -i 's/hasattr(_winapi, "CopyFile2")/False/' "$root/Lib/shutil.py"
 }
 
 # Wheels built by newer Rust compilers call ProcessPrng, which Wine 8 lacks. pip reads markers as on Linux, so

@@ -137,7 +137,7 @@ def test_each_release_runs_its_own_code(zipped, folder, tmp_path):
     def release(answer):
         root = tmp_path / f"release{answer}"
         compiled = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(gs.__path__[0], root / "gemmsmith", ignore=compiled, copy_function=shutil.copyfile)
+        shutil.copytree(gs.__path__[0], root / "gemmsmith", ignore=compiled)
         (root / "gemmsmith" / "anywhere.py").write_text(f"ANSWER = {answer}")
         return shutil.make_archive(str(root), "zip", root) if zipped else root
 
