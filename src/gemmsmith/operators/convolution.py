@@ -87,8 +87,13 @@ class Conv2d(_Layer):
     ) -> Any:
         return super().__call__(x, out=out, accumulate=accumulate, residual=residual, gate=gate)
 
-    def _fits(self, a: Any) -> bool:
-        return self._convolution.fits(a.shape[1:3])
+    def _sizes_up_to(self, size: int, axis: int) -> list[int]:
+        tops = super()._sizes_up_to(size, axis)
+        if axis < -2:
+            return tops
+        # Images that give a single row or column have plans of their own.
+        least, most = self._convolution.sizes_with_one_output(axis + 2)
+        return sorted({each for each in (*tops, most) if least <= each <= size})
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         array, scaling = read_input(a, "x", self._weights._side)

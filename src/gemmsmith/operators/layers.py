@@ -16,6 +16,7 @@ from ..core.dtypes import as_dtype
 from ..core.options import Bias, Options, read_options
 from ..core.problem import check_requantize
 from ..core.requantize import Requantize, requantize_from
+from ..core.scope import class_tops
 from ..core.selection import Explanation, find_kernel
 from ..core.threads import this_thread
 from .call import Call, read_input, read_out, with_extras
@@ -92,12 +93,21 @@ class _Layer:
     def warm_up(self, a: Any) -> None:
         """Compile and plan for inputs like `a` of every size up to its own, so that no later call waits."""
         self(a)
-        for smaller in smaller_inputs(a):
-            if self._fits(smaller):
-                self(smaller)
+        array = self._read_call(a, None, False).a.array
+        shape = array.spec.shape
+        # Batched weights, and a bias with rows, fix the axes along which they vary.
+        bias = self._options.bias.array.spec.shape[:-1] if self._options.bias else ()
+        fixed = (*self._weights.shape[:-2], 1), bias
+        sizes = [
+            [size] if any(axis >= -len(s) and s[axis] > 1 for s in fixed) else self._sizes_up_to(size, axis)
+            for axis, size in enumerate(shape[:-1], 1 - len(shape))
+        ]
+        for smaller in smaller_inputs(array.handle if isinstance(a, list | tuple) else a, sizes):
+            self(smaller)
 
-    def _fits(self, a: Any) -> bool:
-        return True
+    def _sizes_up_to(self, size: int, axis: int) -> list[int]:
+        """One for each plan. `axis` counts back from the input's last, which is 0."""
+        return class_tops(size)
 
     def explain(
         self,

@@ -1,36 +1,35 @@
-"""One input from each size class below a given one."""
+"""Smaller inputs of the same type and layout as a given one."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.arrays import as_array, dense_strides
+from ..core.arrays import Spec, as_array, dense_strides
 from ..core.quantized import Quantized
-from ..core.scope import class_tops
 
 
-def smaller_inputs(a: Any) -> Iterator[Any]:
-    """Parts of `a` with its last axis whole. They are dense if `a` is, as a caller's own would be."""
-    if isinstance(a, Quantized):
-        for corner in _corners(a.shape):
+def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
+    """A part of `a` for each choice among its leading axes' `sizes`; dense if `a` is, like a caller's own."""
+    for chosen in itertools.product(*sizes):
+        corner = tuple(map(slice, chosen))
+        if isinstance(a, Quantized):
             part = a[corner]
             yield Quantized(_part(a.data, corner), part.scale, part.zero_point)
-        return
-    array = as_array(a, "a")
-    values = array.handle if array.kind == "numpy" else a
-    yield from (_part(values, corner) for corner in _corners(array.spec.shape))
-
-
-def _corners(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    return (tuple(map(slice, sizes)) for sizes in itertools.product(*map(class_tops, shape[:-1])))
+        else:
+            yield _part(a, corner)
 
 
 def _part(values: Any, corner: tuple[slice, ...]) -> Any:
-    array, part = as_array(values, "a"), values[corner]
-    shape, strides, dtype = array.spec[:3]
-    dense = zip(shape, strides, dense_strides(shape, dtype.itemsize), strict=True)
-    if array.kind == "pyopencl" or any(size > 1 and stride != wanted for size, stride, wanted in dense):
+    array = as_array(values, "a")
+    part = (array.handle if array.kind == "numpy" else values)[corner]
+    if array.kind == "pyopencl" or not _is_dense_in_some_order(array.spec):
         return part
-    return part.contiguous() if array.kind == "torch" else part.copy()
+    return part.clone() if array.kind == "torch" else part.copy("K")
+
+
+def _is_dense_in_some_order(spec: Spec) -> bool:
+    axes = sorted((axis for axis in zip(spec.strides, spec.shape, strict=True) if axis[1] > 1), reverse=True)
+    wanted = dense_strides(tuple(size for _, size in axes), spec.dtype.itemsize)
+    return tuple(stride for stride, _ in axes) == wanted

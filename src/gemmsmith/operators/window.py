@@ -58,8 +58,10 @@ class Convolution(NamedTuple):
             self.taps, self.stride, self.dilation, (top, left), (height, width), self.groups, self.winograd
         )
 
-    def fits(self, size: tuple[int, ...]) -> bool:
-        return self.padding is None or all(size[i] + sum(self.padding[i]) >= self._reach(i) for i in (0, 1))
+    def sizes_with_one_output(self, axis: int) -> Pair:
+        """The least and the greatest. No smaller input holds the filter."""
+        least = 1 if self.padding is None else self._reach(axis) - sum(self.padding[axis])
+        return max(least, 1), least + self.stride[axis] - 1
 
     def _reach(self, axis: int) -> int:
         return (self.taps[axis] - 1) * self.dilation[axis] + 1
