@@ -1,5 +1,6 @@
 """One plan serves every size of a class, and what it gives does not depend on which size came first."""
 
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import gemmsmith as gs
 from gemmsmith import reference, verify
 from gemmsmith.core.plan_cache import PlanCache
 from gemmsmith.operators import matmul, product
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, run_python
 
 
 def whole(rng, *shape, dtype=np.float32):
@@ -114,12 +115,40 @@ def test_after_warming_up_no_smaller_input_is_planned(make, plans, rng):
     assert not plans
 
 
-def test_a_convolution_warms_up_on_the_images_that_hold_its_filter(plans, rng):
-    layer = gs.Conv2d(whole(rng, 3, 3, 2, 4))
+@pytest.mark.parametrize(
+    ("weights", "bias", "largest", "later"),
+    [
+        ((3, 24, 16), (16,), (3, 9, 24), lambda size: (3, size, 24)),
+        ((24, 16), (20, 16), (9, 20, 24), lambda size: (size, 20, 24)),
+    ],
+    ids=["batched weights", "a bias with rows"],
+)
+def test_warming_up_keeps_the_axes_that_the_layer_fixes(weights, bias, largest, later, plans, rng):
+    layer = gs.Gemm(whole(rng, *weights), bias=whole(rng, *bias))
+    layer.warm_up(whole(rng, *largest))
+    plans.clear()
+    for size in range(1, 10):
+        layer(whole(rng, *later(size)))
+    assert not plans
+
+
+@pytest.mark.parametrize("make", [np.asfortranarray, np.ndarray.tolist])
+def test_warming_up_on_columns_or_a_list(make, plans, rng):
+    layer = gs.Gemm(whole(rng, 24, 16))
+    layer.warm_up(make(whole(rng, 40, 24)))
+    plans.clear()
+    for rows in range(1, 41):
+        layer(make(whole(rng, rows, 24)))
+    assert not plans
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 1), (4, 2)])
+def test_a_convolution_warms_up_on_the_images_that_hold_its_filter(taps, stride, plans, rng):
+    layer = gs.Conv2d(whole(rng, taps, taps, 2, 4), stride=stride)
     layer.warm_up(whole(rng, 1, 9, 9, 2))
     plans.clear()
-    for height, width in np.ndindex(7, 7):
-        layer(whole(rng, 1, height + 3, width + 3, 2))
+    for height, width in np.ndindex(10 - taps, 10 - taps):
+        layer(whole(rng, 1, height + taps, width + taps, 2))
     assert not plans
 
 
@@ -137,6 +166,51 @@ def test_a_full_cache_drops_one_key_at_a_time():
         cache.add(key, "first")
     cache.add(4, "second")
     assert dict(cache) == {2: ("first",), 3: ("first",), 4: ("second", "first")}
+
+
+def test_threads_may_change_the_cache_while_keys_are_compared():
+    run_python("""
+        import sys, time
+        from concurrent.futures import ThreadPoolExecutor
+        from gemmsmith.core.plan_cache import PlanCache
+
+        class Key(int):
+            __hash__ = int.__hash__
+
+            def __eq__(self, other):
+                time.sleep(0)  # lets another thread run
+                return int(self) == int(other)
+
+        def churn(step):
+            for i in range(3000):
+                cache.add((Key(i * step % 13), 1), i)
+                cache.get((Key(i % 13), 1))
+
+        sys.setswitchinterval(1e-6)
+        cache = PlanCache(4)
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(churn, range(1, 7)))
+        cache.add("last", 0)
+        assert len(cache) == 4
+    """)
+
+
+def test_many_threads_evict_each_other_s_plans(monkeypatch, rng):
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(product, "_PLANS", PlanCache(2))
+    matmul._SITE.shortcuts = PlanCache(2)
+    a, b = whole(rng, 40, 20), whole(rng, 20, 20)
+
+    def call(m):
+        np.testing.assert_array_equal(gs.matmul(a[:m], b), a[:m] @ b)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(call, rng.integers(1, 41, 200)))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_the_checker_s_cases_at_the_ends_of_each_class(exhaustive):
