@@ -10,7 +10,7 @@ from gemmsmith.bench.libraries import PEER_MODULES, installed_peers
 from gemmsmith.bench.processes import Worker, WorkerError, Workers
 from gemmsmith.bench.request import Progress, Request
 from gemmsmith.bench.results import Comparison, Figure, Measurement, Report, Section
-from gemmsmith.bench.shapes import Heads, Shape
+from gemmsmith.bench.shapes import SUITES, Heads, Shape
 from gemmsmith.bench.startup import measure_startup
 from gemmsmith.bench.worker import copies_to_fill
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
@@ -66,6 +66,8 @@ def _workload_names(request: Request) -> list[str]:
         return ["conv"]
     if all(shape.heads for shape in shapes):
         return ["attention", "attention-bfloat16"]
+    if all(shape.mixture for shape in shapes):
+        return ["routing" if request.suites_or() == ("routing",) else "experts"]
     if all(shape.changing for shape in shapes):
         return ["float32", "matmul-transposed"]
     return ["matmul" if any(shape.batch > 1 for shape in shapes) else "float32"]
@@ -93,6 +95,10 @@ def _shapes(name: str, request: Request) -> list[Shape]:
         if workload.is_convolution != (shape.window is not None):
             kind = "convolutions, such as the suite resnet18" if workload.is_convolution else "matrix shapes"
             raise ValueError(f"workload {name} takes {kind}, not {shape}")
+        if shape.mixture and not SUITES[workload.suites[0]][0].mixture:
+            raise ValueError(f"workload {name} does not take experts; use the workload experts")
+        if name == "routing" and shape not in SUITES[name]:
+            raise ValueError(f"workload routing takes only the suite routing, not {shape}")
         if shape.batch > 1 and workload.recipe.packed:
             raise ValueError(f"workload {name} packs one matrix; for {shape} use the workload matmul")
     return shapes if request.rotate is None else [replace(shape, rotate=request.rotate) for shape in shapes]
@@ -147,7 +153,7 @@ class _Bench:
             peak, bandwidth = self._ceilings[key] = max(peak, measured[0]), max(bandwidth, measured[1])
         shares = {"peak": shape.operations / ours.seconds / peak}
         copies = copies_to_fill(self._rotated_bytes(shape), ours.weight_bytes)
-        if copies * ours.weight_bytes >= self._uncached_bytes:
+        if copies * ours.weight_bytes >= self._uncached_bytes and not shape.mixture:
             shares["bandwidth"] = ours.weight_bytes / ours.seconds / bandwidth
         ceiling = max(shares, key=shares.__getitem__)
         return replace(comparison, ceiling_share=shares[ceiling], ceiling=ceiling)

@@ -1,5 +1,6 @@
 """Random full-range operands for one recipe, and a check of a sample of any contender's answer."""
 
+import copy
 import math
 from functools import cache
 from typing import Any
@@ -66,6 +67,7 @@ class Weights:
     def __init__(self, recipe: Recipe, shape: Shape) -> None:
         self.recipe = recipe
         self.k, self.n, self.window = shape.k, shape.n, shape.window
+        self.mixture = shape.mixture
         self.bias = _random((shape.n,), "float32", start=11) if recipe.bias else None
         self.zero_point = UINT8_ZERO_POINT if recipe.b == "uint8" else 0
         # Input and weights have scale 1 and a standard deviation of 74, and the result gets one of 40 steps.
@@ -84,6 +86,8 @@ class Weights:
             self.data = np.array(matrix, order="F" if recipe.transposed else "C")
             return
         batch = (shape.batch,) if shape.batch > 1 else ()
+        if shape.mixture:
+            batch = (shape.mixture.experts,)
         if recipe.transposed:
             self.data = _random((*batch, shape.n, shape.k), recipe.b, start=101).swapaxes(-1, -2)
         else:
@@ -94,6 +98,11 @@ class Weights:
         """The weights of a convolution, as (KH, KW, C / groups, N)."""
         assert self.window
         return self.data.reshape(self.window.taps, self.window.taps, -1, self.n)
+
+    def of_expert(self, expert: int) -> "Weights":
+        one = copy.copy(self)
+        one.data, one.mixture = self.data[expert], None
+        return one
 
     def real_columns(self, batch: int, columns: Array) -> Array:
         if self.recipe.b == "int4":

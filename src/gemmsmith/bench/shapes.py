@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,15 @@ class Heads:
     causal: bool = False
 
 
+class Mixture(NamedTuple):
+    """Makes a shape a layer of experts, of which each row chooses a few."""
+
+    experts: int
+    chosen: int
+    skewed: bool = False
+    """The nth most popular expert is drawn 1/n as often as the first."""
+
+
 @dataclass(frozen=True)
 class StoredMatrix:
     """A weight matrix in a safetensors file."""
@@ -60,10 +69,13 @@ class Shape:
     changing: Literal["m", "n"] | None = None
     """A call is one product at each size up to this: rows in random order, or columns as they grow."""
     heads: Heads | None = None
+    mixture: Mixture | None = None
 
     @property
     def operations(self) -> int:
         whole = 2 * self.batch * self.m * self.n * self.k
+        if self.mixture:
+            return whole * self.mixture.chosen
         if self.heads:
             return whole * self.heads.queries * (1 if self.heads.causal else 2)
         return whole * (int(getattr(self, self.changing)) + 1) // 2 if self.changing else whole
@@ -72,6 +84,9 @@ class Shape:
         if heads := self.heads:
             remark = " causal" * heads.causal + f" on {heads.keys}" * (heads.keys != heads.queries)
             return f"{self.batch}×{heads.queries}×{self.m}×{self.n}×{self.k}{remark}"
+        if self.mixture:
+            experts, chosen, skewed = self.mixture
+            return f"{self.m}×{self.n}×{self.k}, {chosen} of {experts}" + " skewed" * skewed
         if window := self.window:
             return f"{window.image}² {window.channels}→{self.n} {window.taps}×{window.taps}/{window.stride}"
         product = "×".join(f"{'1…' * (self.changing == axis)}{getattr(self, axis)}" for axis in "mnk")
@@ -107,6 +122,7 @@ def _parse_all(text: str) -> tuple[Shape, ...]:
 
 
 _DECODER_WEIGHTS = ((4096, 4096), (11008, 4096), (4096, 11008), (2048, 2048))
+_MIXTURES = ((768, 2048, Mixture(64, 8)), (3584, 1024, Mixture(8, 2)))
 
 SUITES: dict[str, tuple[Shape, ...]] = {
     "layers": _parse_all(
@@ -126,6 +142,13 @@ SUITES: dict[str, tuple[Shape, ...]] = {
         Shape(512, 512, 64, heads=Heads(12, 12)),
         Shape(2048, 2048, 128, heads=Heads(32, 32, causal=True)),
         Shape(1, 4096, 128, heads=Heads(32, 8)),
+    ),
+    "experts": tuple(Shape(m, n, k, mixture=mixture) for n, k, mixture in _MIXTURES for m in (1, 32, 512)),
+    # On average 32 rows for each expert.
+    "routing": tuple(
+        Shape(32 * experts // chosen, n, k, mixture=Mixture(experts, chosen, skewed))
+        for n, k, (experts, chosen, _) in _MIXTURES
+        for skewed in (False, True)
     ),
     "tiny": (Shape(8, 8, 8),),
     # Every distinct convolution of ResNet-18 on one 224×224 image.

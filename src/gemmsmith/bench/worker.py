@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gemmsmith.bench import attention
+from gemmsmith.bench import attention, experts
 from gemmsmith.bench.libraries import Call, Runner
 from gemmsmith.bench.operands import Array, Weights, find_error, random_input
 from gemmsmith.bench.results import Measurement
@@ -76,7 +76,8 @@ class Service:
         start = perf_counter()
         result = call()
         self._call_seconds = first_call_seconds = perf_counter() - start
-        problem = find_error(runner.to_numpy(result), self._a, runner.weights, self._shape)
+        judge = experts.find_error if self._shape.mixture else find_error
+        problem = judge(runner.to_numpy(result), self._a, runner.weights, self._shape)
 
         if self._shape.changing:
             call, changed = self._every_size(runner, packed, runner.to_numpy(result))

@@ -21,6 +21,10 @@ class Recipe:
     requantize: bool = False
     quantize_input: str | None = None
     winograd: bool = False
+    elementwise: str | None = None
+    """The name of a further operand of each call: a residual or a gate."""
+    dense: bool = False
+    """Experts run as a plain batch, each on its own block of rows."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,18 @@ def _attention(dtype: str) -> Workload:
     return Workload(
         f"Attention in {dtype}", recipe, (_torch(recipe),), ("attention",), (Target(1.3, 1.0),), dtype
     )
+
+
+def _experts(dtype: str) -> Workload:
+    recipe = Recipe(dtype, dtype)
+    return Workload(
+        f"Experts in {dtype}", recipe, (_torch(recipe),), ("experts",), (Target(1.3, 1.0),), dtype
+    )
+
+
+def _elementwise(name: str) -> Workload:
+    recipe, peers = Recipe(elementwise=name), (Contender("own without", "gemmsmith", _FLOAT32),)
+    return Workload(f"Packed float32 with a {name}", recipe, peers, targets=(Target(1 / 1.05),))
 
 
 def _sixteen_bit_row(dtype: str) -> Workload:
@@ -190,6 +206,17 @@ WORKLOADS: dict[str, Workload] = {
     ),
     "attention": _attention("float32"),
     "attention-bfloat16": _attention("bfloat16"),
+    "experts": _experts("float32"),
+    "experts-bfloat16": _experts("bfloat16"),
+    "routing": Workload(
+        "Experts against the same weights as a batch",
+        _FLOAT32,
+        (Contender("own batch", "gemmsmith", Recipe(dense=True)),),
+        ("routing",),
+        (Target(0.75, 0.75),),
+    ),
+    "residual": _elementwise("residual"),
+    "gate": _elementwise("gate"),
     "call": Workload(
         "A small call of a layer", _FLOAT32, (_numpy(_FLOAT32),), ("tiny",), (Target(1 / 1.25),)
     ),

@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith.bench.experts import routings
 from gemmsmith.bench.libraries import Attention, Call, Runner
 from gemmsmith.bench.operands import BLOCK, UINT8_ZERO_POINT, Array, Weights
 from gemmsmith.operators.attention import explain as explain_attention
+
+_ELEMENTWISE = 2.0
+"""Every value of a residual or a gate. It is taken out again before the result is checked."""
 
 
 def bind_attention(q: Array, k: Array, v: Array, causal: bool, threads: int) -> Attention:
@@ -47,14 +51,27 @@ class LibraryRunner(Runner):
         return gs.Gemm(self._b, **self._options) if self.recipe.packed else self._b.copy(order="K")
 
     def bind(self, packed: Any, a: Array) -> Call:
+        if (mixture := self.weights.mixture) and self.recipe.dense:
+            return partial(packed, a.repeat(mixture.chosen, 0).reshape(mixture.experts, -1, a.shape[1]))
+        if mixture:
+            turns = routings(self.weights, len(a))
+            return lambda: packed(a, experts=next(turns))
+        if self.recipe.elementwise:
+            other = np.full((*a.shape[:-1], self.weights.n), _ELEMENTWISE, a.dtype)
+            return partial(packed, a, **{self.recipe.elementwise: other})
         if self.recipe.packed:
             return partial(packed, self._operand(a))
         return partial(gs.matmul, a, packed, **self._options)
 
     def to_numpy(self, result: Any) -> Array:
+        if self.recipe.elementwise:
+            undo = np.divide if self.recipe.elementwise == "gate" else np.subtract
+            return np.asarray(undo(result, _ELEMENTWISE))
         return np.asarray(result.data if self.recipe.requantize else result)
 
     def kernel(self, packed: Any, a: Array) -> str:
+        if self.weights.mixture:
+            return str(packed.explain(a, experts=next(routings(self.weights, len(a)))).chosen)
         if self.recipe.packed:
             return str(packed.explain(self._operand(a)).chosen)
         return str(gs.explain(a, packed, **self._options).chosen)

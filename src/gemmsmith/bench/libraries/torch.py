@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from gemmsmith.bench.experts import routings
 from gemmsmith.bench.libraries import Attention, Call, Runner
 from gemmsmith.bench.operands import UINT8_ZERO_POINT, Array, Weights
 
@@ -31,6 +32,16 @@ def bind_attention(q: Array, k: Array, v: Array, causal: bool, threads: int) -> 
     options: dict[str, Any] = {"is_causal": causal, "enable_gqa": q.shape[1] != k.shape[1]}
     call = partial(functional.scaled_dot_product_attention, _tensor(q), _tensor(k), _tensor(v), **options)
     return call, lambda result: result.float().numpy(), None
+
+
+def _loop_over_experts(x: torch.Tensor, weights: torch.Tensor, routing: Array) -> torch.Tensor:
+    """Each chosen expert multiplies all its rows at once."""
+    choices = torch.from_numpy(routing).flatten()
+    result = x.new_empty(len(choices), weights.shape[2])
+    for expert, rows in enumerate(choices.argsort().split(choices.bincount().tolist())):  # type: ignore[no-untyped-call]
+        if len(rows):
+            result[rows] = functional.linear(x[rows // routing.shape[1]], weights[expert].T)
+    return result
 
 
 class LibraryRunner(Runner):
@@ -59,6 +70,9 @@ class LibraryRunner(Runner):
             image = torch._make_per_tensor_quantized_tensor(image, 1.0, UINT8_ZERO_POINT)
             scale = self.weights.result_scale
             return partial(torch.ops.quantized.conv2d.new, image, packed, scale, UINT8_ZERO_POINT)
+        if self.weights.mixture:
+            x, turns = _tensor(a), routings(self.weights, len(a))
+            return lambda: _loop_over_experts(x, packed, next(turns))
         if self.recipe.a == "int8":
             return partial(torch._int_mm, _tensor(a), packed)
         if not self.recipe.packed:
