@@ -77,6 +77,7 @@ def test_a_file_of_one_tensor_needs_no_name(command, operands):
         ("a.npy b.npy --kernel fastest", ["fastest"]),
         ("a.npy b.npy --device tpu", ["tpu"]),
         ("a.npy b.npy -o nowhere/d.npy", [str(Path("nowhere/d.npy")), "No such file"]),
+        ("a.npy b.npy -o -", ["standard output"]),
         ("a.npy b.npy -o .", ["not a regular file"]),
     ],
 )
@@ -107,7 +108,7 @@ def test_an_interruption_leaves_the_output_alone(command, operands, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "model.safetensors:d", "d.NPZ", "d.csv", "weights.bin"]
+    "name", ["model.safetensors", "model.safetensors:d", "d.NPZ", "d.csv", "d.tif", "weights.bin"]
 )
 def test_another_formats_name_or_file_is_refused(command, operands, name):
     Path("weights.bin").write_bytes(b"weights")

@@ -19,7 +19,7 @@ from gemmsmith.core.atomic_file import replacing
 _RESULT_TYPES = ("float16", "float32", "float64", "int32", "int64")
 _OTHER_FORMATS = re.compile(
     r"\.(safetensors(:.*)?|npz|[ct]sv|txt|json|pth?|ckpt|onnx|gguf|mat|mtx|h5|hdf5?|nc|zarr|pkl|pickle|parquet"
-    r"|xlsx?|png|gz|bz2|xz|zst|zip)$",
+    r"|arrow|feather|xlsx?|png|jpe?g|tiff?|tar|gz|bz2|xz|zst|zip)$",
     re.IGNORECASE,
 )
 
@@ -83,6 +83,8 @@ def _multiply(arguments: argparse.Namespace, output: Path) -> tuple[dict[str, An
 
 def _check_output(path: Path) -> None:
     """Refuse to put a .npy file under another format's name, or in the place of another format's file."""
+    if str(path) == "-":
+        raise ValueError("-o - would be standard output, but D is written to a file; name one, such as d.npy")
     target = path.resolve()
     foreign = bool(_OTHER_FORMATS.search(path.name) or _OTHER_FORMATS.search(target.name))
     if not foreign and target.suffix.lower() != ".npy" and target.is_file():
