@@ -3,26 +3,32 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 SYSTEM_PACKAGES := pocl-opencl-icd oclgrind llvm-19
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable
+# Byte code is written for what is imported, which is a small part of what is installed.
+unexport PYTHONDONTWRITEBYTECODE
 # The reference's products are small, and idle BLAS threads would spin on the other workers' cores.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-all lint test-tools system-packages arm-emulator windows-emulator
+.PHONY: run test test-all lint-and-tools lint test-tools system-packages arm-emulator windows-emulator
 
 # A checked benchmark beside NumPy.
 run: $(VENV)/.installed
 	$(BIN)/gemmsmith bench
 
-test: lint test-tools
+test: lint-and-tools
 	$(PYTEST)
 
 # Also every case that is too slow to run for each change, and other versions of Python and the packages.
-test-all: lint test-tools
+test-all: lint-and-tools
 	micromamba create --quiet --yes --prefix .tools/actionlint --channel conda-forge actionlint shellcheck
 	.tools/actionlint/bin/actionlint -shellcheck .tools/actionlint/bin/shellcheck .github/workflows/*.yml
 	$(PYTEST) --exhaustive
 	tools/test-versions.sh lowest
 	tools/test-versions.sh newest
 	tools/test-versions.sh free-threaded
+
+lint-and-tools:
+	@$(MAKE) --no-print-directory --jobs 4 lint test-tools
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -56,9 +62,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(PIP_INSTALL) .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(PIP_INSTALL) '.[dev]'
 	touch $@ $(VENV)/.installed

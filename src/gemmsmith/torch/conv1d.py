@@ -7,7 +7,7 @@ from transformers import pytorch_utils
 from gemmsmith.torch.accelerated import Accelerated
 
 
-class Conv1D(Accelerated, pytorch_utils.Conv1D):
+class Conv1D(Accelerated, pytorch_utils.Conv1D):  # type: ignore[misc]
     original = pytorch_utils.Conv1D
     axes = (0, 1)
 
