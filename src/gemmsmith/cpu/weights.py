@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ from .gemm.layout import SLACK, Format, PanelLayout
 from .gemm.nest import Packing
 from .gemm.pack_b import PackB
 from .gemm.records import Code, Job, Tasks, Weights
-from .host.memory import zeroed_for_weights
+from .host.memory import zeroed, zeroed_for_weights
 from .planning.route import placement_of_b
 from .runtime import walks
 from .runtime.executable import Executable
@@ -188,10 +189,15 @@ def _entries_in(records: NDArray[np.uint8], weights: Format, field: Field) -> ND
     return entries.reshape(*records.shape[:-1], *shape)
 
 
-def parameter_records(weights: Format, scaling: Scaling, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def parameter_records(
+    weights: Format,
+    scaling: Scaling,
+    shape: tuple[int, ...],
+    allocate: Callable[[int], NDArray[np.uint8]] = zeroed,
+) -> NDArray[np.uint8]:
     """The format's fields, arranged as `Format` describes."""
     (count, depth, columns), width = matrices(shape), weights.layout.width
-    parameters = zeroed_for_weights(_sizes(shape, weights, scaling.block)[2] or 0)
+    parameters = allocate(_sizes(shape, weights, scaling.block)[2] or 0)
     records, order = _records_and_order(parameters, shape, weights, scaling.block)
     order[:] = 0 if scaling.order is None else scaling.order
     whole, rest = divmod(columns, width)
@@ -218,7 +224,11 @@ def pack_panels(b: Operand, layout: PanelLayout, isa: Isa, driver_isa: Isa, thre
     size, sums_size, _ = _sizes(spec.shape, weights, block)
     data = zeroed_for_weights(size)
     column_sums = None if sums_size is None else np.zeros(sums_size, np.int64)
-    parameters = parameter_records(weights, scaling, spec.shape) if scaling and weights.record_bytes else None
+    parameters = (
+        parameter_records(weights, scaling, spec.shape, zeroed_for_weights)
+        if scaling and weights.record_bytes
+        else None
+    )
     if count and depth and columns:
         access = Frame((depth,), spec.shape).of_b(spec)
         source = Placed(spec.dtype, access._replace(step=spec.dtype.itemsize) if columns == 1 else access)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from ...core.formats import BLOCK_UNIT
+from ...core.dtypes import INT8
+from ...core.formats import BLOCK_UNIT, Field, WeightFormat
 from ..compiler.ir import F32, I8, I32, Type, Value, Variable, constant, intrinsic, shuffle, stack
 from .layout import Format
 from .multipliers import Multiplier, level_bytes, outer_product, unit_type
@@ -39,8 +41,27 @@ class BlockProducts(Multiplier):
     def widening_cycles(self, weights: Format) -> float:
         row = weights.row
         assert row is not None
+        if weights.expanded:
+            return 0.0
         steps = 0.75 * (row.dtype.bits == 4) + 1.0 * bool(row.high) + 0.5 * row.looks_up
         return (steps + 0.1 * len(row.fields)) * self.cycles
+
+    def expansion(self, weights: Format) -> Format | None:
+        """A byte for each level, less any whole zero point; and one float32 for each scale and offset."""
+        row, (lowest, highest) = weights.row, weights.extremes
+        assert row is not None
+        if row.dtype.bits == 8:
+            return None
+        if row.zero and not row.fractional:
+            lowest, highest = lowest - highest, highest - lowest
+
+        def field(name: str) -> Field:
+            return Field(name, "float32", min(row.block or BLOCK_UNIT, BLOCK_UNIT))
+
+        scale, offset = (field("scale"),) * bool(row.scale), (field("offset"),) * bool(row.offset)
+        zero = field("zero") if row.fractional else None
+        plain = WeightFormat("bytes", INT8, range(lowest, highest + 1), scale, offset, zero)
+        return Format(self.native, INT8, plain, expanded=True)
 
     def lift(self, weights: Format) -> int:
         """What is added to the levels, to bring them into the bytes that `multiply_add` takes: here int8."""
@@ -81,7 +102,7 @@ class BlockProducts(Multiplier):
         return product
 
     def widen(self, units: Value, weights: Format, part: int, zeros: Value | None) -> Value:
-        return level_bytes(self.isa, units, weights, part, self.lift(weights))
+        return units if weights.expanded else level_bytes(self.isa, units, weights, part, self.lift(weights))
 
     def multiply_tile(self, tile: Tile) -> Sums:
         return _BlockTile(self.for_weights(tile.reading.weights), tile).multiply()
@@ -104,24 +125,22 @@ class _BlockTile:
         ]
         for place in (place for row in places for place in row):
             place.store(constant(type, 0))
-        block_start = Variable(0)
+        block_start, pairs = Variable(0), list(itertools.product(self._rows, self._vectors))
+        if tile.vectors > tile.rows:  # the scales of the shorter side stay in registers
+            pairs.sort(key=lambda pair: pair[1])
 
         def multiply_block(k: Value) -> None:
             blocks = [tile.a(row) + block_start.value for row in self._rows]
             reals: dict[tuple[int, int], Value] = {}
             for start in range(0, BLOCK_UNIT, self._sums.length):
                 exact = self._exact_sums(blocks, k, start)
-                for vector in self._vectors:
-                    for row, block in enumerate(blocks):
-                        earlier = reals.get((row, vector))
-                        real = reals[row, vector] = self._real(
-                            exact[row][vector], block, vector, start, earlier
-                        )
-                        if start + self._sums.length == BLOCK_UNIT:
-                            total = places[row][vector].load(type, again=self._crowded)
-                            places[row][vector].store(
-                                intrinsic("fmuladd", real, (block + SCALE_AT).load(F32), total)
-                            )
+                for row, vector in pairs:
+                    block, place = blocks[row], places[row][vector]
+                    real = self._real(exact[row][vector], block, vector, start, reals.get((row, vector)))
+                    reals[row, vector] = real
+                    if start + self._sums.length == BLOCK_UNIT:
+                        total = place.load(type, again=self._crowded)
+                        place.store(intrinsic("fmuladd", real, (block + SCALE_AT).load(F32), total))
             block_start.add(BLOCK_BYTES)
             if tile.parameters:
                 tile.parameters.advance()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...core.dtypes import DType
 from ...core.formats import BLOCK_UNIT, Field, WeightFormat
-from ...core.sizes import round_up
+from ...core.sizes import ceil_div, round_up
 from ..host.memory import CACHE_LINE
 
 SLACK = 1024  # readable bytes after the last panel: integer kernels run past K, against zeros in A
@@ -58,6 +58,7 @@ class Format(NamedTuple):
     layout: PanelLayout
     dtype: DType  # before packing, which may have flipped the top bit to change the sign
     row: WeightFormat | None = None  # None if the kernel takes the stored values as they are
+    expanded: bool = False  # into scratch: each byte is a finished operand, and records follow each panel
 
     @property
     def scaled(self) -> bool:
@@ -76,6 +77,11 @@ class Format(NamedTuple):
         """The lowest and the highest level."""
         assert self.row is not None
         return min(self.row.levels), max(self.row.levels)
+
+    def scratch_bytes(self, depth: int) -> int:
+        """The distance between widened panels."""
+        records = ceil_div(depth, BLOCK_UNIT) * self.record_bytes
+        return self.layout.panel_bytes(depth + ceil_div(records, self.layout.bytes_per_k))
 
     def record_span(self, block: int) -> int:
         """`block`, if the format leaves that to the caller."""

@@ -78,6 +78,10 @@ class Multiplier:
         """The layout of weights that need no widening."""
         return PanelLayout(self.b, self.lanes, self.depth)
 
+    def expansion(self, weights: Format) -> Format | None:
+        """What a method that widens weights into scratch makes of these; None if they are ready."""
+        return None if weights.layout[:3] == self.native[:3] else Format(self.native, self.b)
+
     def for_input(self, dtype: DType) -> Multiplier:
         """The variant for an `a` of this type, where the hardware has a choice of signs."""
         return self

@@ -216,7 +216,7 @@ class ExpandB:
                 panel = column // layout.width
                 source, target = work.b_source + panel * work.b_source_stride, work.b + panel * work.b_stride
                 parameters = (
-                    Parameters(self.isa, work, weights, work.column + column)
+                    Parameters.of_columns(self.isa, work, weights, work.column + column)
                     if weights.record_bytes
                     else None
                 )

@@ -10,7 +10,7 @@ from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ...core.formats import BLOCK_UNIT, Field
 from ..compiler.ir import F32, I8, I32, U8, U16, U32, Value, Variable, maximum, select
 from ..compiler.isa import Isa
-from ..compiler.vectors import convert, storage_type
+from ..compiler.vectors import convert, round_down, storage_type
 from ..host.memory import CACHE_LINE
 from .layout import Format
 from .records import Work
@@ -22,16 +22,41 @@ _INTEGERS = {"int8": I8, "uint8": U8, "exponent": U8, "bits": U32}
 class Parameters:
     """The records of a row of panels, following k in steps of `BLOCK_UNIT`. An `offset` is within a step."""
 
-    def __init__(self, isa: Isa, work: Work, weights: Format, column: Value) -> None:
+    def __init__(
+        self, isa: Isa, work: Work, weights: Format, first: Value, stride: Value, k: Value | int
+    ) -> None:
+        """`first` is the first record of the first panel, and `stride` leads to the next panel's."""
         assert weights.row is not None
-        job, self._isa, self._weights, self._row = work.job, isa, weights, weights.row
-        self._span = weights.record_span(0) or job.weights.block
-        self._stride, self._distance = job.weights.parameter_stride, job.prefetch.parameter_distance
-        matrix = job.weights.parameters + work.batch * job.weights.parameter_batch_stride
-        panel = matrix + column // weights.layout.width * self._stride
-        self._record = Variable(panel + work.k // self._span * weights.record_bytes)
-        self._position = Variable(work.k % self._span)
+        self._isa, self._weights, self._row = isa, weights, weights.row
+        self._span = weights.record_span(0) or work.job.weights.block
+        self._stride, self._distance = stride, work.job.prefetch.parameter_distance
+        self._record = Variable(first + k // self._span * weights.record_bytes)
+        self._position = Variable(k % self._span)
         self._read: dict[Hashable, Value] = {}
+
+    @staticmethod
+    def of_columns(
+        isa: Isa, work: Work, weights: Format, column: Value, spread: Value | int = 1
+    ) -> Parameters:
+        stored = work.job.weights
+        matrix = stored.parameters + work.batch * stored.parameter_batch_stride
+        first = matrix + column // weights.layout.width * stored.parameter_stride
+        return Parameters(isa, work, weights, first, stored.parameter_stride * spread, work.k)
+
+    @staticmethod
+    def after(isa: Isa, work: Work, weights: Format, panel: Value) -> Parameters:
+        """Of `expanded` weights."""
+        first = panel + round_down(work.depth + (BLOCK_UNIT - 1), BLOCK_UNIT) * weights.layout.bytes_per_k
+        return Parameters(isa, work, weights, first, work.b_stride, 0)
+
+    def address(self, field: Field, vector: int, offset: int) -> Value:
+        weights, size = self._weights, self._weights.layout.width * field.carrier.itemsize
+        address: Value = self._start(vector) + (
+            weights.place_of(field) + offset // (field.span or BLOCK_UNIT) * size
+        )
+        if BLOCK_UNIT < weights.record_span(0) > field.span:
+            address += (self._position.value >> field.span.bit_length() - 1) * size
+        return address
 
     def advance(self) -> None:
         self._read.clear()
@@ -88,13 +113,10 @@ class Parameters:
         return self._once((factors, vector, offset // (self._row.block or BLOCK_UNIT)), multiply)
 
     def _entry(self, field: Field, vector: int, offset: int) -> Value:
-        weights, width = self._weights, self._weights.layout.width
-        index, size = offset // (field.span or BLOCK_UNIT), width * field.carrier.itemsize
+        width = self._weights.layout.width
 
         def load() -> Value:
-            address = self._start(vector) + (weights.place_of(field) + index * size)
-            if BLOCK_UNIT < weights.record_span(0) > field.span:
-                address += (self._position.value >> field.span.bit_length() - 1) * size
+            address = self.address(field, vector, offset)
             if field.kind in _FLOATS:
                 dtype = _FLOATS[field.kind]
                 return convert(self._isa, address.load(storage_type(dtype) * width), dtype, FLOAT32)
@@ -103,4 +125,4 @@ class Parameters:
                 return maximum((whole - 1) << 23, (whole + 1) << 21).view(F32)
             return whole
 
-        return self._once((field, vector, index), load)
+        return self._once((field, vector, offset // (field.span or BLOCK_UNIT)), load)

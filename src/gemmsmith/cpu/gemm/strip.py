@@ -81,7 +81,10 @@ class Strip:
         multiplier, lanes = self.multiplier, self.multiplier.lanes
         with module.function(name, PTR, I64, I64, attributes=f"noinline {multiplier.attributes}") as function:
             work, start, stop = Work(function.arguments[0], hoisted=True), *function.arguments[1:]
-            with loop(start, stop, self.vectors * lanes) as offset:
+            spreads = self.reading.spreads and not ragged
+            spread = (stop - start) // (vectors * lanes) if spreads else 1
+            steps = (start + spread * lanes, lanes) if spreads else (stop, self.vectors * lanes)
+            with loop(start, *steps) as offset:
                 panel = offset >> (lanes.bit_length() - 1)
                 stride = self.reading.weights.layout.bytes_per_k if self.reading.direct else work.b_stride
                 first = work.b + panel * stride
@@ -93,9 +96,10 @@ class Strip:
                     rows,
                     vectors,
                     column=work.column + offset,
-                    panels=[first + stride * vector for vector in range(vectors)],
+                    panels=[first + stride * spread * vector for vector in range(vectors)],
                     sums=work.sums + offset * multiplier.sums.itemsize,
                     ahead=work.ahead + panel * work.ahead_stride,
+                    spread=spread,
                     clamp_rows=ragged or multiplier.row_unit > 1,
                     last_lanes=last_lanes if self.reading.direct else None,
                 )
@@ -130,7 +134,7 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
     stride = work.job.scratch.sums_stride
     kept = [tile.sums + stride * row for row in range(tile.rows)]
     with when(work.resume != 0):
-        update(lambda total, row, vector: total + (kept[row] + vector * type.size).load(type))
+        update(lambda total, row, vector: total + (kept[row] + tile.spread * (vector * type.size)).load(type))
     with branch(work.fuse != 0) as (fused, unfused):
         with fused:
             if type.is_float:
@@ -141,11 +145,11 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
             for target, totals in zip(reversed(targets), reversed(sums), strict=True):
                 for vector, total in enumerate(totals):
                     count = last_lanes if vector == tile.vectors - 1 else None
-                    store_lanes(tile.isa, target + vector * type.size, total.value, count)
+                    store_lanes(tile.isa, target + tile.spread * (vector * type.size), total.value, count)
         with unfused:
             for target, totals in zip(kept, sums, strict=True):
                 for vector, total in enumerate(totals):
-                    (target + vector * type.size).store(total.value)
+                    (target + tile.spread * (vector * type.size)).store(total.value)
 
 
 def _finish_in_registers(
@@ -159,7 +163,10 @@ def _finish_in_registers(
 
     def load(start: Value, vector: int) -> Value:
         return load_lanes(
-            tile.isa, start + vector * type.size, type, last_lanes if vector == tile.vectors - 1 else None
+            tile.isa,
+            start + tile.spread * (vector * type.size),
+            type,
+            last_lanes if vector == tile.vectors - 1 else None,
         )
 
     def rows_of(name: str) -> list[Value]:

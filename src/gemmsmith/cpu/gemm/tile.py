@@ -29,7 +29,7 @@ Step = Callable[[Value], None]  # emits the multiplications that start at a valu
 
 _MOST_IDLE_LINES = 8  # that a pass may ask for in vain; more are counted out in a loop
 _L1_DISTANCE = 256  # bytes
-_FLOAT_SPACING = 4  # lines from one prefetch to the next, where the hardware fills the gaps
+_SPACING = 4  # lines from one prefetch to the next, where the hardware fills the gaps
 
 
 class Reading(NamedTuple):
@@ -44,11 +44,20 @@ class Reading(NamedTuple):
     prefetched_bits: int = 0  # per value of B where it is fetched from, if fewer than where it is read
 
     @property
+    def spreads(self) -> bool:
+        """Whether a tile takes a panel from each part of its span, rather than neighbours.
+
+        The next tile then continues each stream where the last one stopped. Narrow panels are too short for
+        prefetchers to get going on one alone.
+        """
+        return self.prefetch == "streams" and not self.direct and self.weights.layout.element.bits <= 8
+
+    @property
     def least_pass_depth(self) -> int:
         """A stream of floats is fastest with few prefetches, and every pass of the inner loop has one."""
         layout = self.weights.layout
         sparse = self.prefetch == "streams" and not self.direct and layout.element.is_float
-        return _FLOAT_SPACING * CACHE_LINE // layout.bytes_per_k if sparse else 0
+        return _SPACING * CACHE_LINE // layout.bytes_per_k if sparse else 0
 
 
 @dataclass
@@ -64,14 +73,17 @@ class Tile:
     panels: Sequence[Value]
     sums: Value  # where its sums are kept between blocks of K
     ahead: Value
+    spread: Value | int = 1  # panels from each of its vectors to the next
     clamp_rows: bool = False
     last_lanes: Value | None = None  # in the last vector of a direct B, if that may be partial
 
     def __post_init__(self) -> None:
         weights = self.reading.weights
-        self.parameters = (
-            Parameters(self.isa, self.work, weights, self.column) if weights.record_bytes else None
-        )
+        self.parameters: Parameters | None = None
+        if weights.expanded and weights.record_bytes:
+            self.parameters = Parameters.after(self.isa, self.work, weights, self.panels[0])
+        elif weights.record_bytes:
+            self.parameters = Parameters.of_columns(self.isa, self.work, weights, self.column, self.spread)
         self._bytes_per_k = (
             self.work.job.weights.bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
         )
@@ -180,16 +192,15 @@ class Tile:
                 for line in range(0, depth * weights.layout.bytes_per_k, spacing * CACHE_LINE):
                     (self.b(vector, k) + distance + line).prefetch(level)
 
-        spacing = 2 if weights.layout.element.bits <= 8 else _FLOAT_SPACING
         if self.isa.switches_prefetches:
             with branch(job.prefetch.every_line != 0) as (densely, sparsely):
                 with densely:
                     fetch(job.prefetch.distance, 2)
                     fetch(_L1_DISTANCE, 1)
                 with sparsely:  # and not into L1, which costs Zen a third of its memory bandwidth
-                    fetch(job.prefetch.distance, 2, spacing)
+                    fetch(job.prefetch.distance, 2, _SPACING)
         else:
-            fetch(job.prefetch.distance, 2, spacing)
+            fetch(job.prefetch.distance, 2, _SPACING)
         for vector in range(self.vectors if weights.scaled else 0):
             assert self.parameters is not None
             self.parameters.prefetch(vector)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core import fork
 from ...core.arrays import Kind, new_tensor_values
 from ...core.dtypes import DType
 from . import system
@@ -22,6 +24,7 @@ WORTH_ALIGNING = 32 << 10  # bytes; a smaller result is written in less time tha
 _HUGE_PAGE = 2 << 20
 _KEPT_BYTES = 16 << 20  # of each size of block; 64 MiB in all
 _WORTH_OWN_PAGES = 128 << 10
+_WORTH_SHARING, _SLAB_BYTES = 32 << 10, 32 << 20
 
 
 def _aligned(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], alignment: int) -> NDArray[Any]:
@@ -72,14 +75,24 @@ def result_maker(kind: Kind, dtype: DType, most: int) -> tuple[Callable[..., NDA
     return (np.empty if most * dtype.itemsize < WORTH_ALIGNING else new_result), dtype.numpy
 
 
+def zeroed(size: int) -> NDArray[np.uint8]:
+    return _aligned(np.zeros(size + CACHE_LINE, np.uint8), (size,), np.dtype(np.uint8), CACHE_LINE)
+
+
 def zeroed_for_weights(size: int) -> NDArray[np.uint8]:
+    """On huge pages, from which a core streams up to half as fast again."""
+    if size < _WORTH_SHARING:
+        return zeroed(size)
     if size < _HUGE_PAGE:
-        return _aligned(np.zeros(size + CACHE_LINE, np.uint8), (size,), np.dtype(np.uint8), CACHE_LINE)
+        return _SLAB.take(size)
+    return _aligned(_huge_pages(size), (size,), np.dtype(np.uint8), _HUGE_PAGE)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
     try:
-        pages = system.running().private_pages(size, _HUGE_PAGE)
+        return system.running().private_pages(size, _HUGE_PAGE)
     except (OSError, OverflowError):
         raise MemoryError(f"packed weights of {size:,} bytes are too large to allocate") from None
-    return _aligned(pages, (size,), np.dtype(np.uint8), _HUGE_PAGE)
 
 
 def copy_in_own_pages(values: NDArray[Any]) -> NDArray[Any]:
@@ -91,3 +104,27 @@ def copy_in_own_pages(values: NDArray[Any]) -> NDArray[Any]:
     )
     copy[...] = values
     return copy
+
+
+class _Slab:
+    """Weights smaller than a huge page share them. Each gives its own small pages back when it dies."""
+
+    def __init__(self) -> None:
+        self._pages: Callable[[], mmap.mmap | None] = lambda: None  # only its arrays keep it alive
+        self._next = self._end = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        taken = size + -size % mmap.PAGESIZE
+        with fork.lock:
+            pages = self._pages()
+            if pages is None or self._next + taken > self._end:
+                self._pages = weakref.ref(pages := _huge_pages(_SLAB_BYTES))
+                self._next = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE
+                self._end = self._next + _SLAB_BYTES
+            start, self._next = self._next, self._next + taken
+        array: NDArray[np.uint8] = np.ndarray((size,), np.uint8, pages, start)
+        weakref.finalize(array, system.running().release_pages, pages, start, taken).atexit = False
+        return array
+
+
+_SLAB = _Slab()

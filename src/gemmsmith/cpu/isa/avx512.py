@@ -107,11 +107,15 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, 4, _cycles(cpu) + 0.25, instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels(
-        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
+        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (1, 4), (4, 4)]}
     )
     yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
-    for layout in (octets, nibbles):
-        yield from rows.block_products(blocks, layout).kernels(_BLOCKS)
+    yield from rows.block_products(blocks, octets).kernels(
+        {"hybrid": [(6, 2)], "gemv": [(1, 4), (6, 2), (1, 1)]}
+    )
+    yield from rows.block_products(blocks, nibbles).kernels(
+        {"hybrid": [(6, 2)], "gemv": [(1, 4), (6, 2), (1, 1)], "interleaved": [(5, 2)]}
+    )
 
 
 def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:

@@ -81,6 +81,8 @@ class Blocking:
         widest = _WIDEST_NC if self.problem.m <= 8 or method.sweeps else _WIDEST_NC // 4
         if method.sweeps and self.problem.m == 1:
             fitting = 4 * _WIDEST_NC  # B is not read again, so only the sums need to stay in cache
+        elif method.streams_panels and self.problem.packed and self.problem.m <= self.mr:
+            fitting = _WIDEST_NC  # likewise
         else:
             fitting = min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest)
         return _even_parts(self.problem.n, self._whole_tiles(fitting), self.nr)

@@ -9,6 +9,7 @@ from ...core.rules import Mode
 from ..compiler import jit
 from ..gemm.blocks import BlockProducts
 from ..gemm.dot import Dots
+from ..gemm.expand_blocks import ExpandBlocks
 from ..gemm.kernel import CpuKernel
 from ..gemm.output import Output, Source
 from ..gemm.pack_b import ExpandB, PackB
@@ -55,7 +56,7 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         depth_unit=multiplier.depth_unit(chosen.weights),
         order=multiplier.a_order,
         quantize=problem.quantize_input,
-        in_blocks=multiplier.block_sums(chosen.weights) if isinstance(multiplier, BlockProducts) else None,
+        in_blocks=multiplier.block_sums(chosen.multiplied) if isinstance(multiplier, BlockProducts) else None,
         trailer=multiplier if multiplier.trailers else None,
         row_sums=chosen.row_sums,
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
@@ -63,12 +64,15 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
     )
     b = problem.b
     pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
+    expander: jit.Generator = ExpandB(multiplier, chosen.weights)
+    if isinstance(multiplier, BlockProducts):
+        expander = ExpandBlocks(multiplier, chosen.weights)
     return Generators(
         multiply,
         None if chosen.fused else Output(isa, problem.epilogue, problem.sums, out, terms, chosen.shifts),
         stage_a if chosen.stage_a else None,
         pack_b if chosen.pack_b else None,
-        ExpandB(multiplier, chosen.weights) if chosen.expand_b else None,
+        expander if chosen.expand_b else None,
     )
 
 

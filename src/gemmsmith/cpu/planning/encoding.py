@@ -161,7 +161,7 @@ def _scratch(blocking: Blocking, task_rows: int) -> Contents:
     sums_advance = sums_stride * mr if blocking.blocks > 1 else 0
     sums_bytes = max(sums_advance * strips * ceil_div(nc, span), sums_stride * mr) + CACHE_LINE
     packed_stride = layout.panel_bytes(depth)
-    expanded_stride = chosen.multiplied.layout.panel_bytes(depth + 2 * chosen.multiplier.trailers)
+    expanded_stride = chosen.multiplied.scratch_bytes(depth + 2 * chosen.multiplier.trailers)
     sizes = {
         "source_table_at": table_stride * chosen.segments,
         "staged_table_at": table_stride,

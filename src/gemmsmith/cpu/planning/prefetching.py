@@ -17,6 +17,7 @@ from .schedule import Split
 Fields = dict[str, Int]
 
 _MOST_PARTS = 8
+_SPREAD_DISTANCE, _LEAST_DISTANCE = 1024, 256  # bytes
 _SHORT_RUN = 2048  # bytes of a row, too few for the hardware to start prefetching
 _SHORT_PANEL = 5000  # bytes; where long runs need no help, shorter panels are fetched a tile ahead
 
@@ -128,17 +129,19 @@ class _Planner:
             # Intel's servers follow panels in cache by themselves, and from memory need every line asked for.
             # Weights in blocks are a language model's, so they come from memory however small they are.
             distance *= 2 * bool(top.block or self._b_bytes > caches.l3 // 2)
-            return _along_panels(distance) | {"every_line": 1}
+            return self._along_panels(distance) | {"every_line": 1}
+        if kernel.layout.element.bits <= 8:  # see `Reading.spreads`
+            return self._along_panels(_SPREAD_DISTANCE)
         tile_bytes = blocking.nr * top.k * kernel.layout.element.bits // 8
         short = tile_bytes <= (caches.l2 // 4 if distance else kernel.vectors * _SHORT_PANEL)
         if short and not blocking.route.pack_b:
             panels = kernel.vectors * max(1, 2 * PAGE // max(tile_bytes, 1))  # whole tiles
-            return {
-                "distance": panels * self._weights.value("panel_stride"),
-                "parameter_distance": panels * self._weights.value("parameter_stride"),
-            }
-        return _along_panels(distance)
+            return {"distance": panels * self._weights.value("panel_stride")}
+        return self._along_panels(distance)
 
-
-def _along_panels(distance: int) -> Fields:
-    return {"distance": distance, "parameter_distance": distance // 4}
+    def _along_panels(self, distance: int) -> Fields:
+        """Records are fetched as far ahead in k as the data, and one more, since each is needed all at once."""
+        weights = self._blocking.route.weights
+        data = weights.record_span(self._top.block or 1) * weights.layout.bytes_per_k
+        records = weights.record_bytes + max(distance * weights.record_bytes // data, _LEAST_DISTANCE)
+        return {"distance": distance, "parameter_distance": records if distance else 0}

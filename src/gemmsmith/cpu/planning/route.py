@@ -34,7 +34,7 @@ class Route(NamedTuple):
     @property
     def multiplied(self) -> Format:
         """The weights as the microkernel reads them."""
-        return Format(self.multiplier.native, self.multiplier.b) if self.expand_b else self.weights
+        return (self.expand_b and self.multiplier.expansion(self.weights)) or self.weights
 
 
 def route(problem: Problem, kernel: CpuKernel) -> Route:
@@ -86,9 +86,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         merged_taps=merged_taps,
         stage_a=not in_place,
         pack_b=kernel.packs(problem),
-        expand_b=kernel.method.stages_a
-        and not multiplier.a_in_blocks
-        and layout[:3] != multiplier.native[:3],
+        expand_b=kernel.method.stages_a and multiplier.expansion(weights) is not None,
         shifts=shifts,
         row_sums=row_sums,
         column_sums=column_sums,

@@ -116,6 +116,9 @@ class System(ABC):
     def private_pages(self, size: int, alignment: int) -> mmap.mmap:
         """Room for `size` zeroed bytes from a multiple of `alignment`, on huge pages if offered."""
 
+    def release_pages(self, pages: mmap.mmap, start: int, size: int) -> None:  # noqa: B027
+        """Give back part of `private_pages` that will not be used again, where the system allows that."""
+
     @abstractmethod
     def forbid_access(self, address: int, size: int) -> None:
         """Make whole pages from `private_pages` fault when they are touched."""

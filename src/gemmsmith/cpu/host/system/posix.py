@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -76,6 +77,10 @@ class Posix(System):
 
     def private_pages(self, size: int, alignment: int) -> mmap.mmap:
         return mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+    def release_pages(self, pages: mmap.mmap, start: int, size: int) -> None:
+        with contextlib.suppress(OSError):  # they are locked
+            pages.madvise(mmap.MADV_DONTNEED, start, size)
 
     def forbid_access(self, address: int, size: int) -> None:
         if self._libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), 0):
