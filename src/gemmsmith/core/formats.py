@@ -87,12 +87,17 @@ class WeightFormat:
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
-        return tuple(each for each in (self.high, *self.scale, *self.offset, self.zero) if each)
+        return tuple(each for each in (*self.scale, *self.offset, self.zero, self.high) if each)
 
     @property
     def block(self) -> int:
         """The values that share a scale, or 0 if that is the caller's choice."""
         return min((factor.span for factor in self.scale), default=0)
+
+    @property
+    def step_block(self) -> int:
+        """The values that share a scale within one of a kernel's steps."""
+        return min(self.block or BLOCK_UNIT, BLOCK_UNIT)
 
     @property
     def fractional(self) -> bool:

@@ -8,21 +8,31 @@ from typing import ClassVar, NamedTuple
 
 from ...core.dtypes import INT8
 from ...core.formats import BLOCK_UNIT, Field, WeightFormat
-from ..compiler.ir import F32, I8, I32, Type, Value, Variable, constant, intrinsic, shuffle, stack
+from ..compiler.ir import F32, I8, I32, Type, Value, Variable, constant, intrinsic, shuffle, stack, when
 from .layout import Format
 from .multipliers import Multiplier, level_bytes, outer_product, unit_type
+from .parameters import Parameters
 from .tile import Sums, Tile
 
-# A staged block: 32 int8 from −127 to 127, their float32 scale, and one or two `BlockSums`.
-SCALE_AT, SUMS_AT, BLOCK_BYTES = BLOCK_UNIT, BLOCK_UNIT + 4, BLOCK_UNIT + 12
+BLOCK_BYTES = BLOCK_UNIT + 12  # of one staged row
 
 
-class BlockSums(NamedTuple):
-    """The sums of a staged block's values, with which a kernel adds what is constant in a block of B."""
+class StagedBlocks(NamedTuple):
+    """A block of A is 32 int8 from −127 to 127, their float32 scale, and the sum of each `length` of them.
 
-    length: int  # of each
-    factor: int  # where the constant is the same in every column, staging multiplies it in
-    real: bool  # float32, rather than int32
+    With the sums, a kernel adds what is constant in a block of B.
+    """
+
+    length: int
+    factor: int  # where that constant is the same in every column, staging multiplies it into the sums
+    real: bool  # they are float32, rather than int32
+    rows: int  # whose blocks lie together: all their values, then their scales, then their sums
+
+    def scale_at(self, row: Value | int = 0) -> Value | int:
+        return self.rows * BLOCK_UNIT + 4 * row
+
+    def sum_at(self, start: int, row: Value | int = 0) -> Value | int:
+        return self.scale_at(row) + 4 * self.rows * (1 + start // self.length)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class BlockProducts(Multiplier):
 
     a_in_place: ClassVar[bool] = False
     a_in_blocks: ClassVar[bool] = True
+    resumes: ClassVar[bool] = True
 
     def depth_unit(self, weights: Format) -> int:
         return BLOCK_UNIT
@@ -56,7 +67,7 @@ class BlockProducts(Multiplier):
             lowest, highest = lowest - highest, highest - lowest
 
         def field(name: str) -> Field:
-            return Field(name, "float32", min(row.block or BLOCK_UNIT, BLOCK_UNIT))
+            return Field(name, "float32", row.step_block)
 
         scale, offset = (field("scale"),) * bool(row.scale), (field("offset"),) * bool(row.offset)
         zero = field("zero") if row.fractional else None
@@ -68,12 +79,11 @@ class BlockProducts(Multiplier):
         lowest, highest = weights.extremes
         return -lowest if highest - lowest < 128 else min(127 - highest, 0)
 
-    def block_sums(self, weights: Format) -> BlockSums:
+    def staged_blocks(self, weights: Format) -> StagedBlocks:
         assert weights.row is not None
-        length = min(weights.row.block or BLOCK_UNIT, BLOCK_UNIT)
-        if weights.row.offset or weights.row.fractional:
-            return BlockSums(length, 1, True)
-        return BlockSums(length, -1 if weights.shifted else -self.lift(weights), False)
+        real = bool(weights.row.offset or weights.row.fractional)
+        factor = 1 if real else -1 if weights.shifted else -self.lift(weights)
+        return StagedBlocks(weights.row.step_block, factor, real, self.row_unit)
 
     def for_weights(self, weights: Format) -> BlockProducts:
         """The variant that multiplies, where the range of the levels allows a choice."""
@@ -108,71 +118,113 @@ class BlockProducts(Multiplier):
         return _BlockTile(self.for_weights(tile.reading.weights), tile).multiply()
 
 
+class Scaler:
+    """From a block's integer sums to its share of the result. Every kernel does this alike, for the same bits.
+
+    `block` is the address of A's, `row` is among its `StagedBlocks.rows`, and `start` is within it.
+    """
+
+    def __init__(self, multiplier: BlockProducts, weights: Format, parameters: Parameters | None) -> None:
+        self._multiplier, self._weights, self._parameters = multiplier, weights, parameters
+        self.staged, self._lift = multiplier.staged_blocks(weights), multiplier.lift(weights)
+
+    def _sum_of_a(self, block: Value, row: int, start: int) -> Value:
+        address: Value = block + self.staged.sum_at(start, row)
+        return address.load(F32 if self.staged.real else I32).splat(self._multiplier.lanes)
+
+    def correction(self, block: Value, vector: int, start: int = 0, row: int = 0) -> Value:
+        """What takes the lift and whole zero points out of the sums."""
+        if self.staged.real or not self.staged.factor:
+            return constant(I32 * self._multiplier.lanes, 0)
+        term = self._sum_of_a(block, row, start)
+        if self._parameters and self._weights.shifted:
+            return self._multiplier.zero_point_term(term, self._parameters.zeros(vector, start) + self._lift)
+        return term
+
+    def real(
+        self,
+        exact: Value,
+        block: Value,
+        vector: int,
+        start: int = 0,
+        earlier: Value | None = None,
+        row: int = 0,
+    ) -> Value:
+        """In units of A's scale, and added to the `earlier` part of its block."""
+        parameters, format, real = self._parameters, self._weights.row, exact.to(F32)
+        if not (parameters and format and format.scale):
+            return real
+        if format.fractional:
+            zeros = -self._lift - parameters.zeros(vector, start)
+            real = intrinsic("fmuladd", zeros, self._sum_of_a(block, row, start), real)
+        scales = parameters.scales(vector, start)
+        real = real * scales if earlier is None else intrinsic("fmuladd", real, scales, earlier)
+        if format.offset:
+            assert not self._lift
+            real = intrinsic(
+                "fmuladd", parameters.offsets(vector, start), self._sum_of_a(block, row, start), real
+            )
+        return real
+
+    def add(self, total: Value, real: Value, block: Value, row: int = 0) -> Value:
+        return intrinsic("fmuladd", real, (block + self.staged.scale_at(row)).load(F32), total)
+
+
 class _BlockTile:
+    """The tile's loop, for sums in vector registers."""
+
     def __init__(self, multiplier: BlockProducts, tile: Tile) -> None:
         self._multiplier, self._tile, self._weights = multiplier, tile, tile.reading.weights
-        self._sums, self._lift = multiplier.block_sums(self._weights), multiplier.lift(self._weights)
-        self._lanes, self._rows, self._vectors = multiplier.lanes, range(tile.rows), range(tile.vectors)
+        self._scaler = Scaler(multiplier, self._weights, tile.parameters)
+        self._length, self._vectors = self._scaler.staged.length, range(tile.vectors)
         # The float sums change once a block, so a large tile leaves the registers to the integer ones.
         needed = 2 * tile.rows * tile.vectors + min(tile.rows, tile.vectors) + 4
         self._crowded = needed > multiplier.isa.registers
 
     def multiply(self) -> Sums:
-        tile, type = self._tile, F32 * self._lanes
-        memory = stack(tile.rows * tile.vectors * type.size)
-        places = [
-            [memory + (row * tile.vectors + v) * type.size for v in self._vectors] for row in self._rows
-        ]
-        for place in (place for row in places for place in row):
-            place.store(constant(type, 0))
-        block_start, pairs = Variable(0), list(itertools.product(self._rows, self._vectors))
+        tile, scaler, type = self._tile, self._scaler, F32 * self._multiplier.lanes
+        pairs = list(itertools.product(range(tile.rows), self._vectors))
         if tile.vectors > tile.rows:  # the scales of the shorter side stay in registers
             pairs.sort(key=lambda pair: pair[1])
+        memory, block_start = stack(len(pairs) * type.size), Variable(0)
+        places = {pair: memory + index * type.size for index, pair in enumerate(pairs)}
+        for place in places.values():
+            place.store(constant(type, 0))
+        with when(tile.work.resume != 0):
+            for (row, vector), place in places.items():
+                place.store(tile.kept(row, vector, type).load(type))
 
         def multiply_block(k: Value) -> None:
-            blocks = [tile.a(row) + block_start.value for row in self._rows]
+            blocks = [tile.a(row) + block_start.value for row in range(tile.rows)]
             reals: dict[tuple[int, int], Value] = {}
-            for start in range(0, BLOCK_UNIT, self._sums.length):
+            for start in range(0, BLOCK_UNIT, self._length):
                 exact = self._exact_sums(blocks, k, start)
-                for row, vector in pairs:
-                    block, place = blocks[row], places[row][vector]
-                    real = self._real(exact[row][vector], block, vector, start, reals.get((row, vector)))
+                for (row, vector), place in places.items():
+                    real = scaler.real(
+                        exact[row][vector], blocks[row], vector, start, reals.get((row, vector))
+                    )
                     reals[row, vector] = real
-                    if start + self._sums.length == BLOCK_UNIT:
-                        total = place.load(type, again=self._crowded)
-                        place.store(intrinsic("fmuladd", real, (block + SCALE_AT).load(F32), total))
+                    if start + self._length == BLOCK_UNIT:
+                        place.store(scaler.add(place.load(type, again=self._crowded), real, blocks[row]))
             block_start.add(BLOCK_BYTES)
             if tile.parameters:
                 tile.parameters.advance()
 
         tile.along_k(BLOCK_UNIT, 1, multiply_block)
-        return [[Variable(place.load(type)) for place in row] for row in places]
-
-    def _sum_of_a(self, block: Value, start: int) -> Value:
-        address: Value = block + (SUMS_AT + 4 * (start // self._sums.length))
-        return address.load(F32 if self._sums.real else I32).splat(self._lanes)
-
-    def _correction(self, block: Value, vector: int, start: int) -> Value:
-        """What takes the lift and whole zero points out of the sums."""
-        if self._sums.real or not self._sums.factor:
-            return constant(I32 * self._lanes, 0)
-        term, parameters = self._sum_of_a(block, start), self._tile.parameters
-        if parameters and self._weights.shifted:
-            return self._multiplier.zero_point_term(term, parameters.zeros(vector, start) + self._lift)
-        return term
+        return [[Variable(places[row, v].load(type)) for v in self._vectors] for row in range(tile.rows)]
 
     def _exact_sums(self, blocks: list[Value], k: Value, start: int) -> list[list[Value]]:
-        multiplier, stop = self._multiplier, start + self._sums.length
+        multiplier, stop = self._multiplier, start + self._length
 
         def corrections() -> list[list[Value]]:
-            return [[self._correction(block, v, start) for v in self._vectors] for block in blocks]
+            return [[self._scaler.correction(block, v, start) for v in self._vectors] for block in blocks]
 
         if multiplier.partial_type() is I32:  # starting from the correction saves adding it
             return self._add_products(corrections(), blocks, k, range(start, stop, multiplier.depth))
-        run, totals = min(multiplier.run(self._weights), self._sums.length), None
-        zeros = [[constant(I32 * self._lanes, 0).view(multiplier.partial_type())] * len(self._vectors)] * len(
-            blocks
-        )
+        run, totals = min(multiplier.run(self._weights), self._length), None
+        zeros = [
+            [constant(I32 * multiplier.lanes, 0).view(multiplier.partial_type())] * len(self._vectors)
+        ] * len(blocks)
         for first in range(start, stop, run):
             partial = self._add_products(zeros, blocks, k, range(first, first + run, multiplier.depth))
             rows = zip(totals or corrections(), partial, strict=True)
@@ -203,18 +255,3 @@ class _BlockTile:
 
             outer_product(sums, a, b, multiplier.multiply_add, multiplier.a_by_lane)
         return [[total.value for total in row] for row in sums]
-
-    def _real(self, exact: Value, block: Value, vector: int, start: int, earlier: Value | None) -> Value:
-        """In units of A's scale, and added to the `earlier` part of its block."""
-        parameters, row, real = self._tile.parameters, self._weights.row, exact.to(F32)
-        if not (parameters and row and row.scale):
-            return real
-        if row.fractional:
-            zeros = -self._lift - parameters.zeros(vector, start)
-            real = intrinsic("fmuladd", zeros, self._sum_of_a(block, start), real)
-        scales = parameters.scales(vector, start)
-        real = real * scales if earlier is None else intrinsic("fmuladd", real, scales, earlier)
-        if row.offset:
-            assert not self._lift
-            real = intrinsic("fmuladd", parameters.offsets(vector, start), self._sum_of_a(block, start), real)
-        return real

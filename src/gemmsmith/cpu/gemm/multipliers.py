@@ -52,6 +52,9 @@ class Multiplier:
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
     in_registers: ClassVar[bool] = True  # its sums are; a matrix unit keeps and stores them itself
+    resumes: ClassVar[bool] = (
+        False  # it starts from the sums of earlier blocks of K, so the cut changes no bit
+    )
     exports: ClassVar[tuple[str, ...]] = ()  # "enter" and "leave", if `define_exports` makes them
     attributes: ClassVar[str] = ""  # LLVM's, for the functions that multiply
 
@@ -344,7 +347,7 @@ class BlockwiseMultiplyAdd(MultiplyAdd):
         sums, parameters = self.zeros(tile), tile.parameters
         row = tile.reading.weights.row
         assert parameters is not None and row is not None and not row.offset
-        length = min(row.block or BLOCK_UNIT, BLOCK_UNIT)
+        length = row.step_block
 
         def multiply_block(k: Value) -> None:
             for start in range(0, BLOCK_UNIT, length):

@@ -110,7 +110,7 @@ class Parameters:
             entries = (self._entry(factor, vector, offset).to(F32) for factor in factors)
             return functools.reduce(operator.mul, entries)
 
-        return self._once((factors, vector, offset // (self._row.block or BLOCK_UNIT)), multiply)
+        return self._once((factors, vector, offset // self._row.step_block), multiply)
 
     def _entry(self, field: Field, vector: int, offset: int) -> Value:
         width = self._weights.layout.width

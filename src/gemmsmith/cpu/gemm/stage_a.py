@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -44,7 +44,7 @@ from ..compiler.vectors import (
     storage_type,
     transpose,
 )
-from .blocks import BLOCK_BYTES, SCALE_AT, SUMS_AT, BlockSums
+from .blocks import BLOCK_BYTES, StagedBlocks
 from .interleave_a import Interleaving
 from .multipliers import Multiplier
 from .records import Work, entry_of
@@ -55,6 +55,9 @@ _GATHERED = 256  # elements of a strided row that are made contiguous at a time
 # "columns": neighbouring rows touch, as in a transposed array. "segments": a convolution's runs.
 # "ordered": the values of a row are taken in the order that follows the records of the weights.
 Placement = Literal["rows", "columns", "strided", "segments", "ordered"]
+_BlockWriter = Callable[
+    [Value, Value, Value], None
+]  # of a block's place in its piece, its levels and its scale
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class StageA:
     depth_unit: int
     order: tuple[int, ...] = (0,)
     quantize: str | None = None
-    in_blocks: BlockSums | None = None  # see `blocks`
+    in_blocks: StagedBlocks | None = None
     trailer: Multiplier | None = None  # see `CrossedPairs`
     row_sums: bool = False
     subtract_zero: bool = False  # the target is float, and the source has zero points
@@ -118,7 +121,7 @@ class StageA:
             adjustment = zero.load(I32).to(F32)
         with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
             if self.in_blocks or (self.quantize and self.target.is_float):
-                self._quantize_blocks(source, count, target, position, scale)
+                self._quantize_blocks(source, count, self._block_writer(work, row, position), scale)
             else:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
@@ -182,8 +185,29 @@ class StageA:
         scale: Value = place.load(F32)
         return scale
 
+    def _block_writer(self, work: Work, row: Value, position: Value) -> _BlockWriter:
+        staged = self.in_blocks
+        if staged is None:  # float8 weights have no integer product, so A goes back to float32
+            floats = self._target_row(work, row) + position * F32.size
+            return lambda start, steps, scale: (floats + start * F32.size).store(steps.to(F32) * scale)
+        within = row & (staged.rows - 1)
+        first = entry_of(work.a_rows, row - within) + work.a_offset * staged.rows
+
+        def write(start: Value, steps: Value, scale: Value) -> None:
+            block = first + ((position + start) >> BLOCK_UNIT.bit_length() - 1) * (BLOCK_BYTES * staged.rows)
+            if staged.rows > 1:
+                with when(within == 0):  # stale bytes in rows past the last could be slow, subnormal scales
+                    (block + staged.scale_at()).store(constant(F32 * (2 * staged.rows), 0))
+            (block + within * BLOCK_UNIT).store(steps.to(I8))
+            (block + staged.scale_at(within)).store(scale)
+            for offset in range(0, BLOCK_UNIT if staged.factor else 0, staged.length):
+                total = reduce_lanes(part(steps, offset, staged.length)) * staged.factor
+                (block + staged.sum_at(offset, within)).store(total.to(F32) if staged.real else total)
+
+        return write
+
     def _quantize_blocks(
-        self, source: Value, count: Value, target: Value, position: Value, row_scale: Value | None
+        self, source: Value, count: Value, write: _BlockWriter, row_scale: Value | None
     ) -> None:
         type = storage_type(self.source) * BLOCK_UNIT
         with loop(0, count, BLOCK_UNIT) as start:
@@ -196,17 +220,7 @@ class StageA:
                     stored.set(load_lanes(self.isa, address, type, count - start))
             values = self._floats(in_order(stored.value, self.swapped))
             scale = _scale_for(_magnitude_bits(values)) if row_scale is None else row_scale
-            steps = self._quantized(values, _divisor(scale))
-            if self.in_blocks is None:  # float8 weights have no integer product, so A goes back to float32
-                (target + (position + start) * F32.size).store(steps.to(F32) * scale)
-            else:
-                block = target + (position + start) // BLOCK_UNIT * BLOCK_BYTES
-                block.store(steps.to(I8))
-                (block + SCALE_AT).store(scale)
-                length, factor, real = self.in_blocks
-                for index in range(BLOCK_UNIT // length if factor else 0):
-                    total = reduce_lanes(part(steps, index * length, length)) * factor
-                    (block + (SUMS_AT + 4 * index)).store(total.to(F32) if real else total)
+            write(start, self._quantized(values, _divisor(scale)), scale)
 
     @contextmanager
     def _pieces(

@@ -105,7 +105,9 @@ class Strip:
                 )
                 if self.reading.prefetch == "shared":
                     _prefetch_result(tile, multiplier)
-                multiplier.multiply_and_store(tile, functools.partial(_store, last_lanes=last_lanes))
+                multiplier.multiply_and_store(
+                    tile, functools.partial(_store, last_lanes=last_lanes, resumed=multiplier.resumes)
+                )
                 if ragged:
                     give()
         return function
@@ -122,7 +124,7 @@ def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
         prefetch_elementwise(work, 0, work.rows, tile.column, tile.vectors * multiplier.lanes)
 
 
-def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
+def _store(tile: Tile, sums: Sums, last_lanes: Value | None, resumed: bool) -> None:
     """Add the earlier blocks' sums, then keep the total for later or, if `fuse`, finish it in registers."""
     work, type = tile.work, sums[0][0].value.type
 
@@ -131,10 +133,9 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
             for vector, total in enumerate(totals):
                 total.set(change(total.value, row, vector))
 
-    stride = work.job.scratch.sums_stride
-    kept = [tile.sums + stride * row for row in range(tile.rows)]
-    with when(work.resume != 0):
-        update(lambda total, row, vector: total + (kept[row] + tile.spread * (vector * type.size)).load(type))
+    if not resumed:
+        with when(work.resume != 0):
+            update(lambda total, row, vector: total + tile.kept(row, vector, type).load(type))
     with branch(work.fuse != 0) as (fused, unfused):
         with fused:
             if type.is_float:
@@ -147,9 +148,9 @@ def _store(tile: Tile, sums: Sums, last_lanes: Value | None) -> None:
                     count = last_lanes if vector == tile.vectors - 1 else None
                     store_lanes(tile.isa, target + tile.spread * (vector * type.size), total.value, count)
         with unfused:
-            for target, totals in zip(kept, sums, strict=True):
+            for row, totals in enumerate(sums):
                 for vector, total in enumerate(totals):
-                    (target + tile.spread * (vector * type.size)).store(total.value)
+                    tile.kept(row, vector, type).store(total.value)
 
 
 def _finish_in_registers(

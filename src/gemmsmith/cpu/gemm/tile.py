@@ -101,6 +101,13 @@ class Tile:
         part.sums = self.sums + row * self.work.job.scratch.sums_stride
         return part
 
+    def kept(self, row: Value | int, vector: Value | int, type: Type) -> Value:
+        """Where a vector of sums stays between blocks of K."""
+        address: Value = (
+            self.sums + self.work.job.scratch.sums_stride * row + self.spread * (vector * type.size)
+        )
+        return address
+
     def row_number(self, row: int) -> Value | int:
         """Within the strip. A padding row stands for the last true one."""
         return minimum(row, self.work.rows - 1) if self.clamp_rows else self._first_row + row
@@ -148,7 +155,7 @@ class Tile:
     def _run(self, depth: Value, step: int, unroll: int, body: Step, whole_pass: Step | None) -> None:
         whole = round_down(depth, step * unroll) if unroll > 1 else round_down(depth + (step - 1), step)
         with loop(0, whole, step * unroll, lands=True) as k:
-            self._prefetch(k, step * unroll)
+            self.prefetch(k, step * unroll)
             if whole_pass:
                 whole_pass(k)
             else:
@@ -158,7 +165,7 @@ class Tile:
             with loop(whole, depth, step) as k:
                 body(k)
 
-    def _prefetch(self, k: Value, depth: int) -> None:
+    def prefetch(self, k: Value, depth: int) -> None:
         if self.reading.prefetch == "shared":
             self._prefetch_share(depth)
         elif self.reading.prefetch == "streams" and (self.reading.direct or self.isa.switches_prefetches):

@@ -40,8 +40,20 @@ _ROWS, _ROW_BYTES = 16, 64
 _INSTRUCTIONS = {INT8: "tdpbssd", UINT8: "tdpbusd", BFLOAT16: "tdpbf16ps"}
 
 
-def _tile_call(name: str, *arguments: int | Value) -> None:
+def tile_call(name: str, *arguments: int | Value) -> None:
     call(f"llvm.x86.{name}", VOID, *(constant(I8, x) if isinstance(x, int) else x for x in arguments))
+
+
+def define_configuration(module: Module, shapes: Sequence[tuple[int, int]]) -> None:
+    """`shapes` has the rows of each tile register, and the bytes of each row."""
+    with module.function("enter", PTR, exported=True):
+        widths = [byte for _, width in shapes for byte in (width, 0)]
+        heights = [height for height, _ in shapes]
+        configuration = stack(64)
+        configuration.store(constant(U8 * 64, [1, *[0] * 15, *widths, *[0] * 16, *heights, *[0] * 8]))
+        tile_call("ldtilecfg", configuration)
+    with module.function("leave", PTR, exported=True):
+        tile_call("tilerelease")
 
 
 @dataclass(frozen=True)
@@ -65,20 +77,14 @@ class TileProducts(Multiplier):
         return 1
 
     def define_exports(self, module: Module) -> None:
-        with module.function("enter", PTR, exported=True):
-            palette, widths, heights = [1, *[0] * 15], [_ROW_BYTES, 0] * 8 + [0] * 16, [_ROWS] * 8 + [0] * 8
-            configuration = stack(64)
-            configuration.store(constant(U8 * 64, palette + widths + heights))
-            _tile_call("ldtilecfg", configuration)
-        with module.function("leave", PTR, exported=True):
-            _tile_call("tilerelease")
+        define_configuration(module, [(_ROWS, _ROW_BYTES)] * 8)
 
     def saturate(self, memory: Value, passes: Value) -> None:
         for number in range(4, 8):
-            _tile_call("tileloadd64", number, memory, constant(I64, _ROW_BYTES))
+            tile_call("tileloadd64", number, memory, constant(I64, _ROW_BYTES))
         with loop(0, passes):
             for number in range(4):
-                _tile_call(_INSTRUCTIONS[self.a], number, 4 + number // 2, 6 + number % 2)
+                tile_call(_INSTRUCTIONS[self.a], number, 4 + number // 2, 6 + number % 2)
 
     def multiply_panels(
         self, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value], depth: Value, resume: bool
@@ -92,19 +98,19 @@ class TileProducts(Multiplier):
         }
         for number, place in places.items():
             if resume:
-                _tile_call("tileloadd64", number, place, dense)
+                tile_call("tileloadd64", number, place, dense)
             else:
-                _tile_call("tilezero", number)
+                tile_call("tilezero", number)
         with loop(0, depth * self.native.bytes_per_k, _ROWS * _ROW_BYTES) as offset:
             for number in places:
                 vector, row = divmod(number, 2)
                 if row == 0:
-                    _tile_call("tileloadd64", 6 + vector, b[vector] + offset, dense)
+                    tile_call("tileloadd64", 6 + vector, b[vector] + offset, dense)
                 if vector == 0:
-                    _tile_call("tileloadd64", 4 + row, a[row] + offset, dense)
-                _tile_call(_INSTRUCTIONS[self.a], number, 4 + row, 6 + vector)
+                    tile_call("tileloadd64", 4 + row, a[row] + offset, dense)
+                tile_call(_INSTRUCTIONS[self.a], number, 4 + row, 6 + vector)
         for number, place in places.items():
-            _tile_call("tilestored64", number, place, dense)
+            tile_call("tilestored64", number, place, dense)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
@@ -121,10 +127,10 @@ class TileProducts(Multiplier):
         with branch(tile.work.resume != 0) as (resuming, starting):
             with resuming:
                 for number, place in places.items():
-                    _tile_call("tileloadd64", number, place, sums_stride)
+                    tile_call("tileloadd64", number, place, sums_stride)
             with starting:
                 for number in places:
-                    _tile_call("tilezero", number)
+                    tile_call("tilezero", number)
 
         work, fetched = tile.work, Variable(0)
         out_offset = tile.column * job.out.step
@@ -146,20 +152,20 @@ class TileProducts(Multiplier):
             for vector in range(vectors):
                 b = 6 + vector % 2
                 # The hint keeps B, which is not read again soon, from pushing A out of L1.
-                _tile_call("tileloaddt164", b, tile.b(vector, k), dense)
+                tile_call("tileloaddt164", b, tile.b(vector, k), dense)
                 for row in range(heights):
                     if vector == 0:
-                        _tile_call(
+                        tile_call(
                             "tileloadd64",
                             4 + row,
                             tile.a(0) + a_stride * (row * _ROWS) + k * self.a.itemsize,
                             a_stride,
                         )
-                    _tile_call(_INSTRUCTIONS[self.a], row * vectors + vector, 4 + row, b)
+                    tile_call(_INSTRUCTIONS[self.a], row * vectors + vector, 4 + row, b)
 
         tile.along_k(self.depth, 1, multiply_step)
         for number, place in places.items():
-            _tile_call("tilestored64", number, place, sums_stride)
+            tile_call("tilestored64", number, place, sums_stride)
         return []
 
 

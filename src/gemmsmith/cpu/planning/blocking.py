@@ -62,7 +62,11 @@ class Blocking:
             # With software prefetch, a longer KC saves reloading the sums of several rows.
             return SWEPT_DEPTH * (2 if problem.m >= 4 and multiplier.isa.stream_distance else 1)
         longest = min(max(self.caches.l2 // 256, 1024), 4096) // multiplier.b.itemsize
-        if kernel.method.along_k or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
+        if multiplier.a_in_blocks and not multiplier.in_registers:
+            longest = self.caches.l1 * 5 // 12 // self.mr  # staged A then takes under 60% of L1
+        elif multiplier.a_in_blocks and kernel.method.streams_b and problem.packed:
+            longest = _EXACT_DEPTH
+        elif kernel.method.along_k or multiplier.a_in_blocks or isinstance(multiplier, BlockwiseMultiplyAdd):
             longest = 4096  # their sums are short already, being split over lanes or blocks
         elif kernel.arithmetic == "exact" and kernel.method.streams_b and problem.packed:
             longest = _EXACT_DEPTH

@@ -56,7 +56,9 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         depth_unit=multiplier.depth_unit(chosen.weights),
         order=multiplier.a_order,
         quantize=problem.quantize_input,
-        in_blocks=multiplier.block_sums(chosen.multiplied) if isinstance(multiplier, BlockProducts) else None,
+        in_blocks=multiplier.staged_blocks(chosen.multiplied)
+        if isinstance(multiplier, BlockProducts)
+        else None,
         trailer=multiplier if multiplier.trailers else None,
         row_sums=chosen.row_sums,
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,

@@ -140,8 +140,8 @@ class _Planner:
         return self._along_panels(distance)
 
     def _along_panels(self, distance: int) -> Fields:
-        """Records are fetched as far ahead in k as the data, and one more, since each is needed all at once."""
+        """Records are fetched as far ahead in k as the data, or a few lines if that is more."""
         weights = self._blocking.route.weights
         data = weights.record_span(self._top.block or 1) * weights.layout.bytes_per_k
-        records = weights.record_bytes + max(distance * weights.record_bytes // data, _LEAST_DISTANCE)
+        records = max(distance * weights.record_bytes // data, _LEAST_DISTANCE)
         return {"distance": distance, "parameter_distance": records if distance else 0}

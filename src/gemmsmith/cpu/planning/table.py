@@ -12,7 +12,7 @@ from ...core.problem import Problem
 from ..compiler.isa import Isa
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
-from ..isa import amx, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
+from ..isa import amx, amx_blocks, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
 from .cost import CLOCK
 from .schedule import Schedule
 from .split_k import count_parts, split_k
@@ -34,7 +34,7 @@ LEVELS = (
     Level(avx512.AVX512, avx512.kernels),
     Level(avx512.AVX512_VNNI, avx512.vnni_kernels),
     Level(avx512.AVX512_BF16, avx512.bf16_kernels),
-    Level(amx.AMX, amx.kernels),
+    Level(amx.AMX, amx_blocks.with_other_kernels),
     Level(arm.NEON, neon.kernels),
     Level(neon.NEON_DOT, neon.dot_kernels),
     Level(sve.SVE, sve.kernels),

@@ -1,0 +1,161 @@
+"""AMX for weights in blocks. The matrix unit sums each block, and the vector pipes scale the sums."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ...core.dtypes import FLOAT32, INT8
+from ...core.formats import BLOCK_UNIT
+from ...core.kernel import Requirement
+from ...core.problem import Problem
+from ...core.sizes import round_up
+from ..compiler.ir import F32, I32, I64, Module, Value, Variable, constant, loop, select, stack, switch, when
+from ..gemm import kernel as rows
+from ..gemm.blocks import BLOCK_BYTES, BlockProducts, Scaler
+from ..gemm.kernel import CpuKernel
+from ..gemm.layout import Format
+from ..gemm.parameters import Parameters
+from ..gemm.records import entry_of
+from ..gemm.tile import Sums, Tile
+from ..host.machine import Cpu
+from ..host.memory import CACHE_LINE
+from . import amx
+from .amx import AMX, define_configuration, tile_call
+from .avx512 import AVX512_VNNI
+
+_ROWS, _ROW_BYTES = 16, 64
+_SQUARE_BYTES = _ROWS * _ROW_BYTES
+_A_BYTES, _B_BYTES = _ROWS * BLOCK_BYTES, BLOCK_UNIT * 16  # of one block
+_RING = 8  # squares of sums on their way from the matrix unit to the vector pipes
+
+
+@dataclass(frozen=True)
+class TileBlocks(BlockProducts):
+    """The tile is cut into squares of 16 × 16, and one square at a time keeps its float sums in registers."""
+
+    lead: int = 4  # blocks by which the matrix unit runs ahead, since its sums are slow to reach memory
+    ahead: int = 0
+
+    row_unit: ClassVar[int] = _ROWS
+    in_registers: ClassVar[bool] = False
+    exports: ClassVar[tuple[str, ...]] = ("enter", "leave")
+
+    def lift(self, weights: Format) -> int:
+        return min(127 - weights.extremes[1], 0)
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        return round_up(rows, _ROWS) * vectors * self.cycles
+
+    def define_exports(self, module: Module) -> None:
+        sums, a, b = (_ROWS, _ROW_BYTES), (_ROWS, BLOCK_UNIT), (BLOCK_UNIT // self.depth, _ROW_BYTES)
+        define_configuration(module, [sums] * 4 + [a] * 2 + [b] * 2)
+
+    def multiply_tile(self, tile: Tile) -> Sums:
+        work, weights, type = tile.work, tile.reading.weights, F32 * self.lanes
+        unit, heights = _MatrixUnit(tile, self.ahead), tile.rows // _ROWS
+        with loop(0, self.lead):
+            unit.advance()
+        with loop(0, heights * tile.vectors) as square:
+            vector, top = square // heights, square % heights * _ROWS
+            parameters = None
+            if weights.record_bytes and weights.expanded:
+                parameters = Parameters.after(self.isa, work, weights, unit.panel_of(square))
+            elif weights.record_bytes:
+                parameters = Parameters.of_columns(self.isa, work, weights, tile.column + vector * self.lanes)
+            scaler, block = Scaler(self, weights, parameters), Variable(unit.rows_of(square))
+            totals = [Variable(constant(type, 0)) for _ in range(_ROWS)]
+            with when(work.resume != 0):
+                for row, total in enumerate(totals):
+                    total.set(tile.kept(top + row, vector, type).load(type))
+            with loop(0, work.depth, BLOCK_UNIT) as k:
+                with when(square == 0):
+                    tile.prefetch(k, BLOCK_UNIT)
+                sums = unit.sums(self.lead)
+                unit.advance()
+                for row, total in enumerate(totals):
+                    exact = (sums + row * _ROW_BYTES).load(I32 * self.lanes)
+                    exact += scaler.correction(block.value, 0, row=row)
+                    real = scaler.real(exact, block.value, 0, row=row)
+                    total.set(scaler.add(total.value, real, block.value, row))
+                block.add(_A_BYTES)
+                if parameters:
+                    parameters.advance()
+            for row, total in enumerate(totals):
+                tile.kept(top + row, vector, type).store(total.value)
+        return []
+
+
+class _MatrixUnit:
+    """It goes through every block of one square, then of the next. Tile registers take turns."""
+
+    def __init__(self, tile: Tile, ahead: int) -> None:
+        self._tile, self._heights, self._ahead = tile, tile.rows // _ROWS, ahead
+        self._ring = stack(_RING * _SQUARE_BYTES)
+        self._count, self._square, self._k = Variable(0), Variable(0), Variable(0)
+        self._a, self._b = Variable(self.rows_of(self._square.value)), Variable(tile.panels[0])
+
+    def rows_of(self, square: Value) -> Value:
+        work = self._tile.work
+        top = square % self._heights * _ROWS
+        # A ragged tile may have squares below the last row, which repeat the first.
+        start: Value = entry_of(work.a_rows, select(top < work.rows, top, 0)) + work.a_offset * _ROWS
+        return start
+
+    def panel_of(self, square: Value) -> Value:
+        panel: Value = self._tile.panels[0] + square // self._heights * self._tile.work.b_stride
+        return panel
+
+    def sums(self, earlier: int) -> Value:
+        """Where the sums lie of the block that was started so many calls of `advance` ago."""
+        address: Value = self._ring + ((self._count.value - earlier) & (_RING - 1)) * _SQUARE_BYTES
+        return address
+
+    def advance(self) -> None:
+        """Start one block, and store the one before."""
+        switch(self._count.value & 3, {turn: functools.partial(self._take_turn, turn) for turn in range(4)})
+        for line in range(0, _B_BYTES if self._ahead else 0, CACHE_LINE):
+            (self._b.value + (self._ahead * _B_BYTES + line)).prefetch(1)
+        self._count.add(1)
+        self._k.add(BLOCK_UNIT)
+        self._a.add(_A_BYTES)
+        self._b.add(_B_BYTES)
+        with when(self._k.value >= self._tile.work.depth):
+            self._k.set(0)
+            self._square.add(1)
+            self._a.set(self.rows_of(self._square.value))
+            self._b.set(self.panel_of(self._square.value))
+
+    def _take_turn(self, turn: int) -> None:
+        a, b, dense = 4 + turn % 2, 6 + turn % 2, constant(I64, _ROW_BYTES)
+        with when((self._square.value < self._heights * self._tile.vectors) & (self._tile.work.depth > 0)):
+            tile_call("tileloadd64", a, self._a.value, constant(I64, BLOCK_UNIT))
+            tile_call("tileloadd64", b, self._b.value, dense)
+            tile_call("tilezero", turn)
+            tile_call("tdpbssd", turn, a, b)
+        tile_call("tilestored64", (turn - 1) % 4, self.sums(1), dense)
+
+
+def _suits(problem: Problem) -> bool:
+    row = problem.format
+    return row is not None and row.step_block == BLOCK_UNIT and not (row.fractional and row.bits == 8)
+
+
+def with_other_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
+    yield from amx.kernels(cpu)
+    requirement = Requirement(f"blocks of {BLOCK_UNIT} or more, and 8-bit zero points that are whole", _suits)
+    for bits in (8, 4):
+        for lead, ahead, height in ((4, 0, 32), (4, 3, 32), (6, 3, 32), (2, 3, 32), (4, 3, 16)):
+            blocks = TileBlocks(AMX, FLOAT32, INT8, INT8, depth=4, cycles=0.4, lead=lead, ahead=ahead)
+            family = rows.block_products(blocks, rows.narrow_layout(blocks.lanes, bits))
+            kernel = family.kernel("interleaved", height, 4)
+            if (lead, ahead, height) != (4, 0, 32):
+                kernel = replace(kernel, name=f"{kernel.name}_{lead}_{ahead}")
+            yield replace(
+                kernel,
+                requirements=(*kernel.requirements, requirement),
+                arithmetic=f"{AVX512_VNNI.name} {family.arithmetic}",  # the very same, for any number of rows
+                automatic=False,
+            )
