@@ -119,7 +119,7 @@ class BlockProducts(Multiplier):
 
 
 class Scaler:
-    """From a block's integer sums to its share of the result. Every kernel does this alike, for the same bits.
+    """From a block's integer sums to its share of the result. All kernels use it, for the same bits.
 
     `block` is the address of A's, `row` is among its `StagedBlocks.rows`, and `start` is within it.
     """

@@ -8,11 +8,14 @@ from typing import ClassVar
 from ...core.formats import BLOCK_UNIT
 from ..compiler.ir import I8, PTR, Module, Value, loop
 from ..compiler.isa import Isa
+from ..host.memory import CACHE_LINE
 from .blocks import BlockProducts
 from .layout import Format
 from .multipliers import level_bytes, unit_type
 from .parameters import Parameters
 from .records import Work
+
+_AHEAD = 2048  # bytes
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class ExpandBlocks:
                 written = Parameters.after(self.isa, work, expanded, target)
                 readers = {"scale": stored.scales, "offset": stored.offsets, "zero": stored.zeros}
                 with loop(0, work.depth, BLOCK_UNIT) as k:
+                    for line in range(0, BLOCK_UNIT * layout.bytes_per_k, CACHE_LINE):
+                        (source + (k * layout.bytes_per_k + (_AHEAD + line))).prefetch(1)
                     for offset in range(0, BLOCK_UNIT, expanded.layout.group):
                         units = source + (k + (offset - offset % layout.group)) * layout.bytes_per_k
                         levels = self._levels(units.load(unit_type(layout)), stored, offset, lift)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ...core.dtypes import FLOAT32, INT8, DType
 from ...core.epilogue import sign_shift
-from ...core.formats import BLOCK_UNIT
 from ..compiler.ir import (
     F32,
     I8,
@@ -33,20 +32,19 @@ from ..compiler.ir import (
     when,
 )
 from ..compiler.isa import Isa
-from ..compiler.maths import VectorMath
 from ..compiler.vectors import (
     convert,
     in_order,
     load_lanes,
-    part,
     reduce_lanes,
     round_down,
     storage_type,
     transpose,
 )
-from .blocks import BLOCK_BYTES, StagedBlocks
+from .blocks import StagedBlocks
 from .interleave_a import Interleaving
 from .multipliers import Multiplier
+from .quantize_a import BlockQuantizer, divisor, magnitude_bits, quantized, scale_for
 from .records import Work, entry_of
 
 STAGING_SLACK = 256  # bytes after a staged row that whole-vector stores may overwrite
@@ -55,9 +53,6 @@ _GATHERED = 256  # elements of a strided row that are made contiguous at a time
 # "columns": neighbouring rows touch, as in a transposed array. "segments": a convolution's runs.
 # "ordered": the values of a row are taken in the order that follows the records of the weights.
 Placement = Literal["rows", "columns", "strided", "segments", "ordered"]
-_BlockWriter = Callable[
-    [Value, Value, Value], None
-]  # of a block's place in its piece, its levels and its scale
 
 
 @dataclass(frozen=True)
@@ -115,13 +110,14 @@ class StageA:
         target, size = self._target_row(work, row), self.target.itemsize
         done = constant(I64, 0) if transposed is None else select(row < transposed[0], transposed[1], 0)
         scale = self._row_scale(work, row) if self.quantize == "row" else None
-        adjustment = None if scale is None else _divisor(scale)
+        adjustment = None if scale is None else divisor(scale)
         if self.subtract_zero:
             zero = work.term_matrix("a_zero") + work.term_row("a_zero", row)
             adjustment = zero.load(I32).to(F32)
         with self._pieces(work, row, work.k + done, work.depth - done) as (source, count, position):
             if self.in_blocks or (self.quantize and self.target.is_float):
-                self._quantize_blocks(source, count, self._block_writer(work, row, position), scale)
+                quantizer = BlockQuantizer(self.isa, self.source, self.swapped, self.in_blocks)
+                quantizer.stage(work, row, (source, count, position), scale)
             else:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
@@ -157,7 +153,7 @@ class StageA:
         source = self.source
         if self.quantize:
             assert adjustment is not None
-            values, source = self._quantized(self._floats(values), adjustment).to(I8), INT8
+            values, source = quantized(self.isa, self._floats(values), adjustment).to(I8), INT8
         elif adjustment is not None:
             values, source = self._floats(values) - adjustment, FLOAT32
         if self.target.bits == 8:
@@ -167,11 +163,6 @@ class StageA:
     def _floats(self, values: Value) -> Value:
         return convert(self.isa, values, self.source, FLOAT32)
 
-    def _quantized(self, values: Value, divisor: Value) -> Value:
-        # A true division, as in `gs.quantize`. The clamp matters only where the scale is subnormal.
-        math = VectorMath(self.isa)
-        return math.round(math.clamp(values / divisor, -127.0, 127.0))
-
     def _row_scale(self, work: Work, row: Value) -> Value:
         place = work.row_scales + row * 4
         with when(work.k == 0):
@@ -180,47 +171,10 @@ class StageA:
                 self._pieces(work, row, work.k, work.job.k) as (source, count, _),
                 self._vectors(source, count) as (values, _),
             ):
-                largest.set(maximum(largest.value, _magnitude_bits(self._floats(values))))
-            place.store(_scale_for(largest.value))
+                largest.set(maximum(largest.value, magnitude_bits(self._floats(values))))
+            place.store(scale_for(reduce_lanes(largest.value, maximum)))
         scale: Value = place.load(F32)
         return scale
-
-    def _block_writer(self, work: Work, row: Value, position: Value) -> _BlockWriter:
-        staged = self.in_blocks
-        if staged is None:  # float8 weights have no integer product, so A goes back to float32
-            floats = self._target_row(work, row) + position * F32.size
-            return lambda start, steps, scale: (floats + start * F32.size).store(steps.to(F32) * scale)
-        within = row & (staged.rows - 1)
-        first = entry_of(work.a_rows, row - within) + work.a_offset * staged.rows
-
-        def write(start: Value, steps: Value, scale: Value) -> None:
-            block = first + ((position + start) >> BLOCK_UNIT.bit_length() - 1) * (BLOCK_BYTES * staged.rows)
-            if staged.rows > 1:
-                with when(within == 0):  # stale bytes in rows past the last could be slow, subnormal scales
-                    (block + staged.scale_at()).store(constant(F32 * (2 * staged.rows), 0))
-            (block + within * BLOCK_UNIT).store(steps.to(I8))
-            (block + staged.scale_at(within)).store(scale)
-            for offset in range(0, BLOCK_UNIT if staged.factor else 0, staged.length):
-                total = reduce_lanes(part(steps, offset, staged.length)) * staged.factor
-                (block + staged.sum_at(offset, within)).store(total.to(F32) if staged.real else total)
-
-        return write
-
-    def _quantize_blocks(
-        self, source: Value, count: Value, write: _BlockWriter, row_scale: Value | None
-    ) -> None:
-        type = storage_type(self.source) * BLOCK_UNIT
-        with loop(0, count, BLOCK_UNIT) as start:
-            address = source + start * self.source.itemsize
-            stored = Variable(constant(type, 0))
-            with branch(count - start >= BLOCK_UNIT) as (whole, short):
-                with whole:
-                    stored.set(address.load(type))
-                with short:
-                    stored.set(load_lanes(self.isa, address, type, count - start))
-            values = self._floats(in_order(stored.value, self.swapped))
-            scale = _scale_for(_magnitude_bits(values)) if row_scale is None else row_scale
-            write(start, self._quantized(values, _divisor(scale)), scale)
 
     @contextmanager
     def _pieces(
@@ -318,18 +272,3 @@ def sum_within_words(values: Value) -> Value:
         doubled = values.view(Type(values.type.kind, 2 * bits))
         values = ((doubled << bits) >> bits) + (doubled >> bits)
     return values.view(I32)
-
-
-def _magnitude_bits(values: Value) -> Value:
-    """Integers that sort like the magnitudes, with NaN above everything."""
-    bits: Value = values.view(I32) & 0x7FFFFFFF
-    return bits
-
-
-def _scale_for(magnitudes: Value) -> Value:
-    scale: Value = reduce_lanes(magnitudes, maximum).view(F32) / 127.0
-    return scale
-
-
-def _divisor(scale: Value) -> Value:
-    return select(scale == 0.0, 1.0, scale)

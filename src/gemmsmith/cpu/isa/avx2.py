@@ -42,6 +42,7 @@ _HALF: Tiles = {
     "gemv_direct": [(1, 8)],
     "dot": [(1, 8)],
 }
+_BLOCKS: Tiles = {"hybrid": [(4, 2)], "gemv": [(1, 4)]}
 
 
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
@@ -69,11 +70,9 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.quantized_weights(rows.blockwise_multiply_add(AVX2), layout).kernels(
             {"gemv": [(1, 4)]}
         )
-    block_tiles: Tiles = {"hybrid": [(4, 2)], "gemv": [(1, 4)]}
-    yield from rows.block_products(ByteBlocks(AVX2, FLOAT32, INT8, INT8, 4, 1.2), octets).kernels(block_tiles)
-    yield from rows.block_products(NibbleBlocks(AVX2, FLOAT32, INT8, INT8, 4, 0.7), nibbles).kernels(
-        block_tiles
-    )
+    yield from rows.block_products(ByteBlocks(AVX2, FLOAT32, INT8, INT8, 4, 1.2), octets).kernels(_BLOCKS)
+    small = NibbleBlocks(AVX2, FLOAT32, INT8, INT8, 4, 0.7)
+    yield from rows.block_products(small, nibbles).kernels({**_BLOCKS, "interleaved": [(4, 2)]})
 
 
 def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
@@ -83,5 +82,7 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels({"hybrid": [(6, 2), (4, 3)], "gemv": [(1, 8)]})
     yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 4)]})
-    for layout in (octets, nibbles):
-        yield from rows.block_products(blocks, layout).kernels({"hybrid": [(5, 2)], "gemv": [(1, 4)]})
+    yield from rows.block_products(blocks, octets).kernels({"hybrid": [(5, 2)], "gemv": [(1, 4)]})
+    yield from rows.block_products(blocks, nibbles).kernels(
+        {"interleaved": [(5, 2)], "gemv": [(1, 4), (4, 2)]}
+    )

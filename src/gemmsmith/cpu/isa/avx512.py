@@ -65,7 +65,7 @@ _HALF: Tiles = {
     "gemv_direct": [(1, 8)],
     "dot": [(1, 8)],
 }
-_BLOCKS: Tiles = {"hybrid": [(4, 4)], "gemv": [(1, 4)]}
+_BLOCKS: Tiles = {"hybrid": [(6, 2)], "gemv": [(1, 4)]}
 
 
 def _cycles(cpu: Cpu) -> float:
@@ -98,7 +98,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     )
     yield from rows.block_products(
         NibbleBlocks(AVX512, FLOAT32, INT8, INT8, 4, cycles + 0.8), nibbles
-    ).kernels(_BLOCKS)
+    ).kernels({**_BLOCKS, "interleaved": [(5, 2)]})
 
 
 def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
@@ -107,15 +107,12 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, 4, _cycles(cpu) + 0.25, instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels(
-        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (1, 4), (4, 4)]}
+        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
     )
     yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
-    yield from rows.block_products(blocks, octets).kernels(
-        {"hybrid": [(6, 2)], "gemv": [(1, 4), (6, 2), (1, 1)]}
-    )
-    yield from rows.block_products(blocks, nibbles).kernels(
-        {"hybrid": [(6, 2)], "gemv": [(1, 4), (6, 2), (1, 1)], "interleaved": [(5, 2)]}
-    )
+    few_rows = [(1, 4), (1, 1), (6, 2)]  # one panel at a time shares a small layer evenly among many threads
+    yield from rows.block_products(blocks, octets).kernels({"hybrid": [(6, 2)], "gemv": few_rows})
+    yield from rows.block_products(blocks, nibbles).kernels({"interleaved": [(5, 2)], "gemv": few_rows})
 
 
 def bf16_kernels(cpu: Cpu) -> Iterator[CpuKernel]:

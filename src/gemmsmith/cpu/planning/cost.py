@@ -20,15 +20,12 @@ _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
 _UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
-_FEW_ROWS = 64
+_FEW_ROWS, _DECODED_ROWS = 64, 8
 # Where cores share a row of the result, their prefetchers take each other's lines. A longer K hides that.
 _SHARED_ROW, _SHALLOW = 120, 192
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
-_GATHERING = {
-    "columns": 0.5,
-    "strided": 1.2,
-    "ordered": 1.5,
-}  # cycles per element of an A whose rows are not contiguous
+# Cycles per element of an A whose rows are not contiguous.
+_GATHERING = {"columns": 0.5, "strided": 1.2, "ordered": 1.5}
 
 
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
@@ -113,7 +110,8 @@ class Cost:
             return max(pipes, (rows + vectors) * size / loaded_per_cycle, 4.0) * 1.05
         # Each load takes a little even when loads are not the limit, and B's come from further away.
         spilled = max(0, rows + vectors - multiplier.isa.pointers)
-        return max(pipes, 0.55 * (rows + vectors), 4.0) + 0.03 * rows + 0.12 * vectors + 0.5 * spilled
+        latency = 0.0 if multiplier.a_in_blocks else 4.0  # each block has sums of its own
+        return max(pipes, 0.55 * (rows + vectors), latency) + 0.03 * rows + 0.12 * vectors + 0.5 * spilled
 
     def _preparing_b(self, weights: int, columns: int, fetching: float) -> float:
         """Packing and widening."""
@@ -160,6 +158,9 @@ class Cost:
         """A thread that meets the same B at every call keeps it in L2 if it fits."""
         problem = self._problem
         everything = b_bytes * problem.batches * problem.n / columns
+        if problem.block and problem.m <= _DECODED_ROWS:
+            # Weights in blocks are a language model's, whose other layers push them out of the caches.
+            return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
         kept = problem.packed or threads == 1 or slices_stay_in_l2(problem, columns, self._l2)
         if kept and max(b_bytes, everything / threads) <= self._l2:
             # The fuller L2 is, the more of B is lost to the other thread of a core.

@@ -1,0 +1,123 @@
+"""Quantising A while it is staged: the arithmetic of `gs.quantize`, for rows and for blocks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...core.dtypes import FLOAT32, DType
+from ...core.formats import BLOCK_UNIT
+from ..compiler.ir import (
+    F32,
+    I8,
+    I32,
+    Value,
+    Variable,
+    branch,
+    constant,
+    loop,
+    maximum,
+    select,
+    shuffle,
+    when,
+)
+from ..compiler.isa import Isa
+from ..compiler.maths import VectorMath
+from ..compiler.vectors import convert, in_order, load_lanes, part, storage_type
+from .blocks import BLOCK_BYTES, StagedBlocks
+from .records import Work, entry_of
+
+
+def magnitude_bits(values: Value) -> Value:
+    """Integers that sort like the magnitudes, with NaN above everything."""
+    bits: Value = values.view(I32) & 0x7FFFFFFF
+    return bits
+
+
+def scale_for(largest_bits: Value) -> Value:
+    scale: Value = largest_bits.view(F32) / 127.0
+    return scale
+
+
+def divisor(scale: Value) -> Value:
+    return select(scale == 0.0, 1.0, scale)
+
+
+def quantized(isa: Isa, values: Value, by: Value) -> Value:
+    # A true division, as in `gs.quantize`. The clamp matters only where the scale is subnormal.
+    math = VectorMath(isa)
+    return math.round(math.clamp(values / by, -127.0, 127.0))
+
+
+def _reduce_runs(values: Value, length: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """One lane for each run of `length` lanes."""
+    while length > 1:
+        length //= 2
+        firsts = [lane for lane in range(values.type.lanes) if lane // length % 2 == 0]
+        values = combine(shuffle(values, None, firsts), shuffle(values, None, (i + length for i in firsts)))
+    return values
+
+
+def _to_each_lane(scales: Value) -> Value:
+    return shuffle(scales, None, (lane // BLOCK_UNIT for lane in range(scales.type.lanes * BLOCK_UNIT)))
+
+
+@dataclass(frozen=True)
+class BlockQuantizer:
+    """It takes several blocks at a time, since each is one long chain of reductions and divisions."""
+
+    isa: Isa
+    source: DType
+    swapped: bool
+    staged: (
+        StagedBlocks | None
+    )  # None for float8 weights, which have no integer product: A goes back to float32
+
+    def stage(
+        self, work: Work, row: Value, piece: tuple[Value, Value, Value], row_scale: Value | None
+    ) -> None:
+        """`piece` has an address, a length, and its distance from the start of this block of K."""
+        (source, count, position), together = piece, max(self.isa.vector_bytes // 16, 1)
+        type = storage_type(self.source) * (together * BLOCK_UNIT)
+        with loop(0, count, type.lanes) as start:
+            address, stored = source + start * self.source.itemsize, Variable(constant(type, 0))
+            with branch(count - start >= type.lanes) as (whole, short):
+                with whole:
+                    stored.set(address.load(type))
+                with short:
+                    stored.set(load_lanes(self.isa, address, type, count - start))
+            values = convert(self.isa, in_order(stored.value, self.swapped), self.source, FLOAT32)
+            if row_scale is None:
+                scales = scale_for(_reduce_runs(magnitude_bits(values), BLOCK_UNIT, maximum))
+            else:
+                scales = row_scale.splat(together)
+            levels = quantized(self.isa, values, _to_each_lane(divisor(scales)))
+            write = self._writer(work, row, levels, scales)
+            for index in range(together):
+                with when(start + index * BLOCK_UNIT < count):
+                    write(index, position + start + index * BLOCK_UNIT)
+
+    def _writer(self, work: Work, row: Value, levels: Value, scales: Value) -> Callable[[int, Value], None]:
+        """A function that stores one of these blocks at a value of k."""
+        staged = self.staged
+        if staged is None:
+            target, reals = entry_of(work.a_rows, row) + work.a_offset, levels.to(F32) * _to_each_lane(scales)
+            return lambda index, k: (target + k * F32.size).store(part(reals, index * BLOCK_UNIT, BLOCK_UNIT))
+        within = row & (staged.rows - 1)
+        first = entry_of(work.a_rows, row - within) + work.a_offset * staged.rows
+        sums = _reduce_runs(levels, staged.length, operator.add) * staged.factor
+        sums = sums.to(F32) if staged.real else sums
+
+        def write(index: int, k: Value) -> None:
+            block = first + (k >> BLOCK_UNIT.bit_length() - 1) * (BLOCK_BYTES * staged.rows)
+            if staged.rows > 1:
+                with when(within == 0):  # stale bytes in rows past the last could be slow, subnormal scales
+                    (block + staged.scale_at()).store(constant(F32 * (2 * staged.rows), 0))
+            (block + within * BLOCK_UNIT).store(part(levels, index * BLOCK_UNIT, BLOCK_UNIT).to(I8))
+            (block + staged.scale_at(within)).store(scales.lane(index))
+            for offset in range(0, BLOCK_UNIT if staged.factor else 0, staged.length):
+                total = sums.lane((index * BLOCK_UNIT + offset) // staged.length)
+                (block + staged.sum_at(offset, within)).store(total)
+
+        return write
