@@ -45,7 +45,7 @@ def tile_call(name, *arguments):
 
 def backend(monkeypatch):
     """This machine with the tile unit's bfloat16 kernel. A mark keeps it apart in the code cache."""
-    monkeypatch.setattr(amx, "_tile_call", tile_call)
+    monkeypatch.setattr(amx, "tile_call", tile_call)
     host = host_backend()
     widest = max((kernel.multiplier.isa for kernel in host.kernels()), key=lambda isa: isa.vector_bytes)
     mark = f' "emulation"="{zlib.crc32(Path(__file__).read_bytes())}"'

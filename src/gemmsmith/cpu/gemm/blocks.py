@@ -184,7 +184,7 @@ class _BlockTile:
     def multiply(self) -> Sums:
         tile, scaler, type = self._tile, self._scaler, F32 * self._multiplier.lanes
         pairs = list(itertools.product(range(tile.rows), self._vectors))
-        if tile.vectors > tile.rows:  # the scales of the shorter side stay in registers
+        if tile.vectors > tile.rows or self._multiplier.a_by_lane:  # only one side's scales stay in registers
             pairs.sort(key=lambda pair: pair[1])
         memory, block_start = stack(len(pairs) * type.size), Variable(0)
         places = {pair: memory + index * type.size for index, pair in enumerate(pairs)}

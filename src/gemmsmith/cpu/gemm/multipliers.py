@@ -259,8 +259,9 @@ def level_bytes(isa: Isa, units: Value, weights: Format, plane: int, lift: int) 
     return codes
 
 
-def _signed_field(words: Value, position: int, bits: int) -> Value:
-    field: Value = (words.view(I32) << (32 - bits - position)) >> (32 - bits)
+def _bit_field(words: Value, position: int, bits: int) -> Value:
+    """Extended in the sign of `words`."""
+    field: Value = ((words << (32 - bits - position)) >> (32 - bits)).view(I32)
     return field
 
 
@@ -307,9 +308,8 @@ class MultiplyAdd(Multiplier):
             values = self.isa.look_up_nibbles(units >> position, weights.row.levels)
             return values if zeros is None else values - zeros.to(F32)
         if weights.row and weights.row.looks_up:
-            return _signed_field(level_bytes(self.isa, units, weights, part // 4, 0), part % 4 * 8, 8).to(F32)
-        unsigned: Value = ((units.view(U32) >> position) & ((1 << bits) - 1)).view(I32)
-        field = _signed_field(units, position, bits) if signed else unsigned
+            return _bit_field(level_bytes(self.isa, units, weights, part // 4, 0), part % 4 * 8, 8).to(F32)
+        field = _bit_field(units.view(I32 if signed else U32), position, bits)
         return field.to(F32) if zeros is None else (field.to(zeros.type.element) - zeros).to(F32)
 
     def operand(
@@ -326,7 +326,7 @@ class MultiplyAdd(Multiplier):
             return self.widen(units, weights, part, None)
         if row.high:
             codes = nibble_plane(units, part // 4) | parameters.high_bits(vector, offset)
-            values = _signed_field(codes.view(I8) + row.levels[0], part % 4 * 8, 8).to(F32)
+            values = _bit_field((codes.view(I8) + row.levels[0]).view(I32), part % 4 * 8, 8).to(F32)
         else:
             values = self.widen(units, weights, part, parameters.zeros(vector, offset) if row.zero else None)
         if scaled and row.offset:

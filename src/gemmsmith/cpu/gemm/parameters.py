@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ...core.formats import BLOCK_UNIT, Field
-from ..compiler.ir import F32, I8, I32, U8, U16, U32, Value, Variable, maximum, select
+from ..compiler.ir import F32, I8, I32, I64, U8, U16, U32, Value, Variable, constant, maximum, select
 from ..compiler.isa import Isa
 from ..compiler.vectors import convert, round_down, storage_type
 from ..host.memory import CACHE_LINE
@@ -22,9 +22,7 @@ _INTEGERS = {"int8": I8, "uint8": U8, "exponent": U8, "bits": U32}
 class Parameters:
     """The records of a row of panels, following k in steps of `BLOCK_UNIT`. An `offset` is within a step."""
 
-    def __init__(
-        self, isa: Isa, work: Work, weights: Format, first: Value, stride: Value, k: Value | int
-    ) -> None:
+    def __init__(self, isa: Isa, work: Work, weights: Format, first: Value, stride: Value, k: Value) -> None:
         """`first` is the first record of the first panel, and `stride` leads to the next panel's."""
         assert weights.row is not None
         self._isa, self._weights, self._row = isa, weights, weights.row
@@ -47,7 +45,7 @@ class Parameters:
     def after(isa: Isa, work: Work, weights: Format, panel: Value) -> Parameters:
         """Of `expanded` weights."""
         first = panel + round_down(work.depth + (BLOCK_UNIT - 1), BLOCK_UNIT) * weights.layout.bytes_per_k
-        return Parameters(isa, work, weights, first, work.b_stride, 0)
+        return Parameters(isa, work, weights, first, work.b_stride, constant(I64, 0))
 
     def address(self, field: Field, vector: int, offset: int) -> Value:
         weights, size = self._weights, self._weights.layout.width * field.carrier.itemsize

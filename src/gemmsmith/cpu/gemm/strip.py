@@ -31,6 +31,8 @@ from .records import Work, entry_of
 from .sweep import SWEPT_DEPTH, define_sweep
 from .tile import Reading, Sums, Tile
 
+_MOST_STREAMS = 8  # that prefetchers follow
+
 
 @dataclass(frozen=True)
 class Strip:
@@ -81,7 +83,7 @@ class Strip:
         multiplier, lanes = self.multiplier, self.multiplier.lanes
         with module.function(name, PTR, I64, I64, attributes=f"noinline {multiplier.attributes}") as function:
             work, start, stop = Work(function.arguments[0], hoisted=True), *function.arguments[1:]
-            spreads = self.reading.spreads and not ragged
+            spreads = self.reading.spreads and not ragged and vectors <= _MOST_STREAMS
             spread = (stop - start) // (vectors * lanes) if spreads else 1
             steps = (start + spread * lanes, lanes) if spreads else (stop, self.vectors * lanes)
             with loop(start, *steps) as offset:

@@ -87,6 +87,7 @@ class Tile:
         self._bytes_per_k = (
             self.work.job.weights.bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
         )
+        self._sums_stride = self.work.job.scratch.sums_stride
         self._ahead = Variable(self.ahead)
         self._a: list[Value] = []
         self._b = list(self.panels)
@@ -98,14 +99,12 @@ class Tile:
         """One row, known only at run time, for storing its sums."""
         part = copy.copy(self)
         part.rows, part.clamp_rows, part._first_row = 1, False, row
-        part.sums = self.sums + row * self.work.job.scratch.sums_stride
+        part.sums = self.sums + row * self._sums_stride
         return part
 
     def kept(self, row: Value | int, vector: Value | int, type: Type) -> Value:
         """Where a vector of sums stays between blocks of K."""
-        address: Value = (
-            self.sums + self.work.job.scratch.sums_stride * row + self.spread * (vector * type.size)
-        )
+        address: Value = self.sums + self._sums_stride * row + self.spread * (vector * type.size)
         return address
 
     def row_number(self, row: int) -> Value | int:
