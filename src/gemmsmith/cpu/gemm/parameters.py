@@ -89,7 +89,8 @@ class Parameters:
         """Of the four values from `offset`, in place above the low nibble of each byte."""
         high, bits = self._row.high, self._row.bits - 4
         assert high is not None
-        halves, shift = self._entry(high, vector, offset).view(U16), offset % high.span // 4 * bits - 4
+        words = self._once((high, vector, offset // high.span), lambda: self._entry(high, vector, offset))
+        halves, shift = words.view(U16), offset % high.span // 4 * bits - 4
         moved = halves >> shift if shift >= 0 else halves << -shift
         masked: Value = moved.view(I32) & (0x10101010 * ((1 << bits) - 1))
         return masked
@@ -99,7 +100,8 @@ class Parameters:
         return address
 
     def _once(self, key: Hashable, read: Callable[[], Value]) -> Value:
-        if key not in self._read or not self._weights.scaled:  # without blocks there are no steps
+        """Within a step."""
+        if key not in self._read:
             self._read[key] = read()
         return self._read[key]
 
@@ -111,16 +113,11 @@ class Parameters:
         return self._once((factors, vector, offset // self._row.step_block), multiply)
 
     def _entry(self, field: Field, vector: int, offset: int) -> Value:
-        width = self._weights.layout.width
-
-        def load() -> Value:
-            address = self.address(field, vector, offset)
-            if field.kind in _FLOATS:
-                dtype = _FLOATS[field.kind]
-                return convert(self._isa, address.load(storage_type(dtype) * width), dtype, FLOAT32)
-            whole: Value = address.load(_INTEGERS[field.kind] * width).to(I32)
-            if field.kind == "exponent":  # the two smallest powers are subnormal
-                return maximum((whole - 1) << 23, (whole + 1) << 21).view(F32)
-            return whole
-
-        return self._once((field, vector, offset // (field.span or BLOCK_UNIT)), load)
+        address, width = self.address(field, vector, offset), self._weights.layout.width
+        if field.kind in _FLOATS:
+            dtype = _FLOATS[field.kind]
+            return convert(self._isa, address.load(storage_type(dtype) * width), dtype, FLOAT32)
+        whole: Value = address.load(_INTEGERS[field.kind] * width).to(I32)
+        if field.kind == "exponent":  # the two smallest powers are subnormal
+            return maximum((whole - 1) << 23, (whole + 1) << 21).view(F32)
+        return whole
