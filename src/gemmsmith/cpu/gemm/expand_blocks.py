@@ -63,9 +63,9 @@ class ExpandBlocks:
         levels = level_bytes(self.isa, units, self.weights, offset % layout.group // 4, own)
         if row.high:
             levels |= parameters.high_bits(0, offset)
-        levels = levels.view(I8) + (lift - own)
+        signed: Value = levels.view(I8) + (lift - own)
         if row.zero and not row.fractional:
             zeros = parameters.zeros(0, offset) & 0xFF
             pairs = zeros | (zeros << 8)
-            levels -= (pairs | (pairs << 16)).view(I8)
-        return levels
+            signed -= (pairs | (pairs << 16)).view(I8)
+        return signed

@@ -22,7 +22,6 @@ from ..gemm.records import entry_of
 from ..gemm.tile import Sums, Tile
 from ..host.machine import Cpu
 from ..host.memory import CACHE_LINE
-from . import amx
 from .amx import AMX, define_configuration, tile_call
 from .avx512 import AVX512_VNNI
 
@@ -30,6 +29,8 @@ _ROWS, _ROW_BYTES = 16, 64
 _SQUARE_BYTES = _ROWS * _ROW_BYTES
 _A_BYTES, _B_BYTES = _ROWS * BLOCK_BYTES, BLOCK_UNIT * 16  # of one block
 _RING = 8  # squares of sums on their way from the matrix unit to the vector pipes
+# The rows and bytes of the tile registers: four of sums, two of A and two of B.
+SHAPES = [(_ROWS, _ROW_BYTES)] * 4 + [(_ROWS, BLOCK_UNIT)] * 2 + [(BLOCK_UNIT // 4, _ROW_BYTES)] * 2
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class TileBlocks(BlockProducts):
         return round_up(rows, _ROWS) * vectors * self.cycles
 
     def define_exports(self, module: Module) -> None:
-        sums, a, b = (_ROWS, _ROW_BYTES), (_ROWS, BLOCK_UNIT), (BLOCK_UNIT // self.depth, _ROW_BYTES)
-        define_configuration(module, [sums] * 4 + [a] * 2 + [b] * 2)
+        define_configuration(module, SHAPES)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         work, weights, type = tile.work, tile.reading.weights, F32 * self.lanes
@@ -143,8 +143,7 @@ def _suits(problem: Problem) -> bool:
     return row is not None and row.step_block == BLOCK_UNIT and not (row.fractional and row.bits == 8)
 
 
-def with_other_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
-    yield from amx.kernels(cpu)
+def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     requirement = Requirement(f"blocks of {BLOCK_UNIT} or more, and 8-bit zero points that are whole", _suits)
     for bits in (8, 4):
         for lead, ahead, height in ((4, 0, 32), (4, 3, 32), (6, 3, 32), (2, 3, 32), (4, 3, 16)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, cast
 
 from ...core.backend import Purpose
@@ -34,7 +35,7 @@ LEVELS = (
     Level(avx512.AVX512, avx512.kernels),
     Level(avx512.AVX512_VNNI, avx512.vnni_kernels),
     Level(avx512.AVX512_BF16, avx512.bf16_kernels),
-    Level(amx.AMX, amx_blocks.with_other_kernels),
+    Level(amx.AMX, lambda cpu: chain(amx.kernels(cpu), amx_blocks.kernels(cpu))),
     Level(arm.NEON, neon.kernels),
     Level(neon.NEON_DOT, neon.dot_kernels),
     Level(sve.SVE, sve.kernels),
