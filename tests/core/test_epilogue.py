@@ -139,3 +139,14 @@ def test_integer_results_take_relu_and_clamp():
 def test_bad_activations(arguments, error, message):
     with pytest.raises(error, match=message):
         gs.Activation(*arguments)
+
+
+def test_an_activations_parameters_may_be_keywords():
+    assert gs.Activation("tanh", b=3).parameters == (1.0, 3)
+    assert (
+        gs.Activation("linear", 2, b=1) == gs.Activation("linear", b=1, a=2) == gs.Activation("linear", 2, 1)
+    )
+    with pytest.raises(TypeError, match="repeated a="):
+        gs.Activation("linear", 2, a=1)
+    with pytest.raises(ValueError, match="got 1 parameters"):
+        gs.Activation("linear", b=1)

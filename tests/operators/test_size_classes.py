@@ -132,6 +132,19 @@ def test_warming_up_keeps_the_axes_that_the_layer_fixes(weights, bias, largest, 
     assert not plans
 
 
+def test_warming_up_with_a_residual_a_gate_and_experts(plans, rng):
+    def given(rows):
+        experts = rng.integers(0, 3, (rows, 2))
+        return {"residual": whole(rng, rows, 2, 16), "gate": whole(rng, rows, 2, 1), "experts": experts}
+
+    layer = gs.Gemm(whole(rng, 3, 24, 16))
+    layer.warm_up(whole(rng, 7, 24), **given(7))
+    plans.clear()
+    for rows in range(1, 8):
+        layer(whole(rng, rows, 24), **given(rows))
+    assert not plans
+
+
 @pytest.mark.parametrize("make", [np.asfortranarray, np.ndarray.tolist])
 def test_warming_up_on_columns_or_a_list(make, plans, rng):
     layer = gs.Gemm(whole(rng, 24, 16))

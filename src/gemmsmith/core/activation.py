@@ -34,12 +34,12 @@ _CLAMPS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 class Activation:
-    """An activation and its parameters, such as `Activation("clamp", -1, 1)`."""
+    """An activation and its parameters, such as `Activation("clamp", -1, 1)` or `Activation("tanh", b=2)`."""
 
     __slots__ = ("_name", "_parameters")
     __module__ = "gemmsmith"
 
-    def __init__(self, name: str, *parameters: float) -> None:
+    def __init__(self, name: str, *parameters: float, **named: float) -> None:
         if not isinstance(name, str):
             raise TypeError(f"activation is {name!r}; give a name such as 'relu', or a gs.Activation")
         self._name = _ALIASES.get(spelt := name.strip().lower(), spelt)
@@ -48,13 +48,14 @@ class Activation:
             hint = f" (did you mean {close[0]!r}?)" if close else ""
             raise ValueError(f"activation {name!r} is unknown{hint}; use one of {', '.join(NAMES)}")
         expected = _PARAMETERS[self._name]
-        defaults = list(expected.values())[len(parameters) :]
-        if len(parameters) > len(expected) or None in defaults:
-            usage = ", ".join([repr(self._name), *expected])
-            raise ValueError(
-                f"activation {name!r} got {len(parameters)} parameters; write gs.Activation({usage})"
-            )
-        self._parameters = tuple(_read_parameter(name, value) for value in (*parameters, *defaults))
+        usage = f"write gs.Activation({', '.join([repr(self._name), *expected])})"
+        rest = dict(list(expected.items())[len(parameters) :])
+        for keyword in named.keys() - rest.keys():
+            raise TypeError(f"activation {name!r} got an unknown or repeated {keyword}=; {usage}")
+        values = (*parameters, *(rest | named).values())
+        if len(values) > len(expected) or any(value is None for value in values[len(parameters) :]):
+            raise ValueError(f"activation {name!r} got {len(parameters) + len(named)} parameters; {usage}")
+        self._parameters = tuple(_read_parameter(name, value) for value in values)
         if self._name in _PLAIN_BY_DEFAULT and self._parameters == tuple(expected.values()):
             self._parameters = ()
         if self._name == "clamp" and self._parameters[0] > self._parameters[1]:

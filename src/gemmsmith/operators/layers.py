@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
 from .packed import Packed, pack_for
 from .product import Site
-from .warm_up import smaller_inputs
+from .warm_up import part_for, smaller_inputs
 
 
 class _Layer:
@@ -90,9 +91,10 @@ class _Layer:
     def _read_given(self, given: Mapping[str, Any], accumulate: bool) -> Call:
         return with_extras(self._read_call(given["a"], given["out"], accumulate), given)
 
-    def warm_up(self, a: Any) -> None:
-        """Compile and plan for inputs like `a` of every size up to its own, so that no later call waits."""
-        self(a)
+    def warm_up(self, a: Any, *, residual: Any = None, gate: Any = None, experts: Any = None) -> None:
+        """Compile and plan for calls like this of every size up to its own, so that no later one waits."""
+        call = functools.partial(_Layer.__call__, self)
+        call(a, residual=residual, gate=gate, experts=experts)
         array = self._read_call(a, None, False).a.array
         shape = array.spec.shape
         # Batched weights, and a bias with rows, fix the axes along which they vary.
@@ -102,8 +104,15 @@ class _Layer:
             [size] if any(axis >= -len(s) and s[axis] > 1 for s in fixed) else self._sizes_up_to(size, axis)
             for axis, size in enumerate(shape[:-1], 1 - len(shape))
         ]
+        if experts is not None:
+            sizes = [class_tops(shape[0])]
         for smaller in smaller_inputs(array.handle if isinstance(a, list | tuple) else a, sizes):
-            self(smaller)
+            chosen = None if experts is None else experts[: smaller.shape[0]]
+            result = tuple(call(smaller, experts=chosen).shape)
+            if residual is not None or gate is not None:
+                call(
+                    smaller, residual=part_for(residual, result), gate=part_for(gate, result), experts=chosen
+                )
 
     def _sizes_up_to(self, size: int, axis: int) -> list[int]:
         """One for each plan. `axis` counts back from the input's last, which is 0."""

@@ -21,6 +21,12 @@ def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
             yield _part(a, corner)
 
 
+def part_for(values: Any, result: tuple[int, ...]) -> Any:
+    """Of a residual or a gate, as much as suits a smaller result."""
+    rank = len(getattr(values, "shape", ()))
+    return _part(values, tuple(map(slice, result[-rank:]))) if rank else values
+
+
 def _part(values: Any, corner: tuple[slice, ...]) -> Any:
     array = as_array(values, "a")
     part = (array.handle if array.kind == "numpy" else values)[corner]
