@@ -25,5 +25,9 @@ def run(request: Request, progress: Progress) -> Report:
     kind = request.device.partition(":")[0]
     if kind not in _DEVICE_KINDS:
         raise ValueError(f"device is {request.device!r}; use cpu, opencl, opencl:N, cuda or cuda:N")
-    report: Report = import_module(f"{__name__}.{kind}").run(request, progress)
+    if request.models and (kind != "cpu" or request.suites or request.shapes):
+        raise ValueError("whole models run on the CPU, and apart from shapes and other suites")
+    report: Report = import_module(f"{__name__}.{'models.race' if request.models else kind}").run(
+        request, progress
+    )
     return report

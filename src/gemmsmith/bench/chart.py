@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from gemmsmith.bench.results import Report, Section
+from gemmsmith.bench.report import duration
+from gemmsmith.bench.results import Comparison, Report, Section
 
 FORMATS = frozenset(FigureCanvasBase.get_supported_filetypes())
 
@@ -35,8 +36,7 @@ def _draw_section(axes: Axes, section: Section) -> None:
     else:
         lengths = [(row.rate(row.ours) or 0.0) / 1e9 if row.ours.right else 0.0 for row in rows]
     axes.barh(range(len(rows)), lengths, height=0.62, color=_OUR_COLOUR, alpha=0.8, label="gemmsmith")
-    rates = [row.rate(row.ours) if row.ours.right else None for row in rows]
-    labels = [f"{rate / 1e9:,.1f} GOP/s" if rate else "no right answer" for rate in rates]
+    labels = [_label(row) if row.ours.right else "no right answer" for row in rows]
     right = axes.secondary_yaxis("right")
     right.set_yticks(range(len(rows)), labels, fontsize="small")
     right.tick_params(length=0)
@@ -51,6 +51,11 @@ def _draw_section(axes: Axes, section: Section) -> None:
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
+
+
+def _label(row: Comparison) -> str:
+    rate = row.rate(row.ours)
+    return f"{rate / 1e9:,.1f} GOP/s" if rate else duration(row.ours.seconds)
 
 
 def _mark_peers(axes: Axes, section: Section) -> None:

@@ -35,10 +35,10 @@ def _environment(library: str, threads: int) -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, library: str, threads: int) -> None:
+    def __init__(self, library: str, threads: int, module: str = "gemmsmith.bench.worker") -> None:
         # In a group of its own it misses Ctrl-C, and POSIX hangs it up if this process is killed.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "gemmsmith.bench.worker", library],
+            [sys.executable, "-m", module, library],
             env=_environment(library, threads),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

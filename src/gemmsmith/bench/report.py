@@ -1,5 +1,7 @@
 """A report as tables for the terminal."""
 
+from typing import Any
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -34,6 +36,7 @@ def _fitting_table(section: Section, width: int) -> Table:
     """Narrow terminals lose the details on the right, so that no figure is cut short."""
     peers = list(dict.fromkeys(peer.contender for row in section.comparisons for peer in row.peers))
     headers = ["shape", "gemmsmith", *peers, "ratio", "of ceiling", "call", "pack", "first call", "kernel"]
+    headers += ["error", "peers' error", "memory", "peers' memory"]
     rows = [_cells(row, peers) for row in section.comparisons]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     shown, used = [], 0
@@ -42,7 +45,7 @@ def _fitting_table(section: Section, width: int) -> Table:
         used += max(longest, *(len(word) for word in header.split())) + 2
         if index <= 2 + len(peers) or (longest and used <= width):
             shown.append(index)
-            unit = "\nGOP/s" if 1 <= index <= 1 + len(peers) else ""
+            unit = "\nGOP/s" if 1 <= index <= 1 + len(peers) and section.comparisons[0].operations else ""
             justify = "left" if header in ("shape", "kernel") else "right"
             table.add_column(header.replace(" ", "\n") + unit, justify=justify)  # type: ignore[arg-type]
     for row in rows:
@@ -52,25 +55,36 @@ def _fitting_table(section: Section, width: int) -> Table:
 
 def _cells(row: Comparison, peers: list[str]) -> list[Text]:
     by_name = {peer.contender: peer for peer in row.peers}
-    ratio = row.ratio
+    ratio, sides = row.ratio, ([row.ours], row.peers)
     return [
         Text(row.shape),
         _speed(row, row.ours),
         *(_speed(row, by_name[name]) if name in by_name else Text() for name in peers),
         Text(f"{ratio:.2f}×", style="green" if ratio >= 1 else "yellow") if ratio else Text(),
         Text("" if row.ceiling_share is None else f"{row.ceiling_share:.0%} {row.ceiling}"),
-        Text(duration(row.ours.seconds)),
+        Text(duration(row.ours.seconds) if row.operations else ""),
         Text(duration(row.ours.pack_seconds)),
         Text(duration(row.ours.first_call_seconds)),
         Text(row.ours.kernel or ""),
+        *(_least([each.error for each in side], "{:.0e}") for side in sides),
+        *(
+            _least([each.resident_bytes and each.resident_bytes >> 20 for each in side], "{} MiB")
+            for side in sides
+        ),
     ]
+
+
+def _least(values: list[Any], form: str) -> Text:
+    known = [value for value in values if value is not None]
+    return Text(form.format(min(known)) if known else "")
 
 
 def _speed(row: Comparison, measurement: Measurement) -> Text:
     rate = row.rate(measurement)
     if rate is None:
         return Text("failed", style="red")
-    return Text(_digits(rate / 1e9)) if measurement.right else Text(f"wrong {_digits(rate / 1e9)}", "red")
+    speed = _digits(rate / 1e9) if row.operations else duration(measurement.seconds)
+    return Text(speed) if measurement.right else Text(f"wrong {speed}", "red")
 
 
 def _summary(section: Section) -> list[Text]:

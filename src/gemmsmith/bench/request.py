@@ -1,7 +1,9 @@
 """What a benchmark run is asked to measure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from gemmsmith.bench.shapes import SUITES, Shape
 
@@ -25,6 +27,12 @@ class Request:
     rotate: bool | None = None
     """Whether to cycle through copies of the weights, so that none is read from a cache."""
     kernel: str | None = None
+    models: tuple[str | Path, ...] = ()
+    """Whole models: those of the suite by name, and ONNX files."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the files' open axes."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Arrays for the files' inputs; the rest are random."""
 
     def suites_or(self, *default: str) -> tuple[str, ...]:
         """The suites asked for, or `default` if neither suites nor shapes were."""

@@ -19,6 +19,9 @@ class Measurement:
     first_call_seconds: float | None = None
     kernel: str | None = None
     weight_bytes: int | None = None
+    error: float | None = None
+    """Of a whole model's outputs: the largest difference, or one minus the cosine if it is quantised."""
+    resident_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Comparison:
 
     shape: str
     operations: int
+    """0 for a whole model."""
     ours: Measurement
     peers: tuple[Measurement, ...]
     ceiling_share: float | None = None

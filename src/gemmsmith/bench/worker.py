@@ -1,17 +1,10 @@
 """The process that one contender runs in: `python -m gemmsmith.bench.worker LIBRARY`."""
 
-import os
-import pickle
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
-from itertools import cycle, islice
-from statistics import median
+from itertools import cycle
 from time import perf_counter
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -19,27 +12,24 @@ from gemmsmith.bench import attention, experts
 from gemmsmith.bench.libraries import Call, Runner
 from gemmsmith.bench.operands import Array, Weights, find_error, random_input
 from gemmsmith.bench.results import Measurement
+from gemmsmith.bench.service import SHORTEST_SAMPLE_SECONDS, Timer, serve
 from gemmsmith.bench.shapes import Shape
 from gemmsmith.bench.workloads import Contender
 
-_WARM_UP_SHARE = 0.2
-_SHORTEST_SAMPLE_SECONDS = 1e-4
-"""Quicker calls are timed in batches, so that reading the clock does not count."""
 _MOST_COPIES = 256
 
 
-class Service:
+class Service(Timer):
     """The commands of a worker. For each shape come `load`, `check`, and `time` once per round."""
 
     def __init__(self, library: str) -> None:
+        super().__init__()
         self._library = library
         self._module = import_module(f"gemmsmith.bench.libraries.{library}")
         self._loaded: tuple[Any, ...] = ()
         self._runner: Runner | None = None
         self._copies: list[Any] = []
-        self._calls: cycle[Call] = cycle(())
         self._pack_seconds = 0.0
-        self._call_seconds = 0.0
 
     def load(self, contender: Contender, shape: Shape, threads: int, options: dict[str, Any]) -> None:
         """Make the operands. Nothing is timed here, so all workers do it at once."""
@@ -140,28 +130,8 @@ class Service:
             for call in calls:
                 call()
 
-        self._call_seconds = _SHORTEST_SAMPLE_SECONDS
+        self._call_seconds = SHORTEST_SAMPLE_SECONDS
         return call_all, problem
-
-    def time(self, seconds: float) -> float:
-        """The median time of a call over about `seconds`, once threads are awake and caches are warm."""
-        with _a_core_for_each_thread():
-            return self._median_seconds(seconds)
-
-    def _median_seconds(self, seconds: float) -> float:
-        start = perf_counter()
-        samples: list[tuple[float, float]] = []
-        while not samples or samples[-1][0] < seconds:
-            count = max(1, int(_SHORTEST_SAMPLE_SECONDS / self._call_seconds))
-            batch = islice(self._calls, count)
-            before = perf_counter()
-            for call in batch:
-                call()
-            after = perf_counter()
-            self._call_seconds = (after - before) / count
-            samples.append((after - start, self._call_seconds))
-        warm = samples[1:] or samples
-        return median(each for elapsed, each in warm if elapsed >= _WARM_UP_SHARE * seconds)
 
     def ceilings(self, arithmetic: str, threads: int) -> tuple[float, float]:
         """Operations and bytes per second that this CPU can reach."""
@@ -172,52 +142,9 @@ class Service:
         return ceilings.multiply_add_rate(arithmetic), ceilings.read_bandwidth()
 
 
-@contextmanager
-def _a_core_for_each_thread() -> Iterator[None]:
-    """Linux may wake threads of a stopped process on one core, and leave them there for a whole round.
-
-    A pool whose threads wait for each other by spinning then runs a hundred times slower than it can. Cores
-    also differ in speed, so every contender's calling thread gets the same one.
-    """
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
-    if len(cores) < 2:
-        yield
-        return
-    *others, own = sorted(cores)
-    # Threads that a library has placed itself stay where they are. A pool's own are numbered in a row.
-    caller, places, free = threading.get_native_id(), cycle(others), []
-    for task in sorted(map(int, os.listdir("/proc/self/task"))):
-        with suppress(ProcessLookupError):  # The pool of the last shape may be ending.
-            if os.sched_getaffinity(task) == cores:
-                os.sched_setaffinity(task, {own if task == caller else next(places)})
-                free.append(task)
-    try:
-        yield
-    finally:
-        for task in free:
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(task, cores)
-
-
 def copies_to_fill(rotated_bytes: int, weight_bytes: int) -> int:
     return max(1, min(_MOST_COPIES, -(-rotated_bytes // weight_bytes)))
 
 
-def serve(library: str, commands: BinaryIO, replies: BinaryIO) -> None:
-    """Answer each command with (result, None) or (None, what went wrong), until the other end closes."""
-    service = None
-    while True:
-        command, arguments = pickle.load(commands)
-        try:
-            service = service or Service(library)
-            reply: tuple[Any, str | None] = getattr(service, command)(*arguments), None
-        except Exception as error:
-            reply = None, " ".join(f"{type(error).__name__}: {error}".split())
-        pickle.dump((*reply, os.getpid()), replies)
-        replies.flush()
-
-
 if __name__ == "__main__":
-    with suppress(EOFError, OSError), open(os.dup(1), "wb") as answers, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)  # what a library prints must not mix with the replies
-        serve(sys.argv[1], sys.stdin.buffer, answers)
+    serve(Service)

@@ -1,4 +1,4 @@
-"""Check and time gemmsmith beside whichever of NumPy, torch and ONNX Runtime are installed."""
+"""Check and time gemmsmith beside whichever of NumPy, torch, ONNX Runtime and OpenVINO are installed."""
 
 import argparse
 from contextlib import ExitStack
@@ -8,10 +8,12 @@ from pathlib import Path
 import gemmsmith as gs
 from gemmsmith import bench
 from gemmsmith.bench.model import model_shapes
+from gemmsmith.bench.models.suite import MODELS
 from gemmsmith.bench.report import print_report
 from gemmsmith.bench.shapes import SUITES, Shape, parse_shape
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS
 from gemmsmith.cli import terminal
+from gemmsmith.cli.feeds import add_feed_arguments, read_inputs
 from gemmsmith.core.atomic_file import replacing
 from gemmsmith.cpu.host.threads import MOST_THREADS
 
@@ -24,7 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "shapes",
         nargs="*",
         metavar="SUITE|MxNxK|MODEL",
-        help=f"shapes, .safetensors models, or the suites {', '.join(SUITES)} (default: the workload's own)",
+        help=f"shapes, .onnx or .safetensors files, or the suites {', '.join(SUITES)} and "
+        f"models[:{'|'.join(MODELS)}] (default: the workload's own)",
     )
     parser.add_argument(
         "-w",
@@ -33,8 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME,…",
-        help=f"on the CPU: all, or any of {', '.join([*WORKLOADS, STARTUP])} (default: float32)",
+        help=f"on the CPU: all, or any of {', '.join([*WORKLOADS, STARTUP])} (default: float32); "
+        "for whole models: float32, int8, int8-file, compiled",
     )
+    add_feed_arguments(parser)
     parser.add_argument(
         "-t",
         "--threads",
@@ -48,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--peers",
         type=terminal.words,
         metavar="NAME,…",
-        help="none, or any of numpy, torch, onnxruntime (default: those installed)",
+        help="none, or any of numpy, torch, onnxruntime, openvino (default: those installed)",
     )
     parser.add_argument(
         "-s",
@@ -106,8 +111,16 @@ def execute(arguments: argparse.Namespace) -> int:
 def _request(arguments: argparse.Namespace) -> bench.Request:
     suites: list[str] = []
     shapes: list[Shape] = []
+    models: list[str | Path] = []
     for word in arguments.shapes:
-        if word.lower() in SUITES:
+        suite, _, name = word.lower().partition(":")
+        if suite == "models":
+            if name and name not in MODELS:
+                raise ValueError(f"{word!r} is not one of the suite's models: {', '.join(MODELS)}")
+            models += [name] if name else MODELS
+        elif word.lower().endswith(".onnx"):
+            models.append(terminal.path(word))
+        elif word.lower() in SUITES:
             suites.append(word.lower())
         elif word.lower().endswith(".safetensors") or (Path(word).exists() and not Path(word).is_dir()):
             shapes += model_shapes(Path(word), tuple(arguments.rows))
@@ -131,6 +144,9 @@ def _request(arguments: argparse.Namespace) -> bench.Request:
         rounds=arguments.rounds,
         rotate=arguments.rotate,
         kernel=arguments.kernel,
+        models=tuple(models),
+        sizes=dict(arguments.size),
+        inputs=read_inputs(arguments),
     )
 
 

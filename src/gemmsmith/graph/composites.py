@@ -48,8 +48,21 @@ def _expand_softmax(node: Node) -> Node:
 
 def log_softmax(x: Node, axis: int) -> Node:
     shifted = apply("sub", widened(x), reduce("reduce_max", widened(x), [axis]))
-    total = reduce("reduce_sum", apply("exp_of_negative", shifted), [axis])
-    return cast(apply("sub", shifted, apply("log", total)), x.dtype)
+    # The largest power is 1, and adding the others to it would round small ones away.
+    is_largest = apply("eq", shifted, 0)
+    others = reduce("reduce_sum", apply("select", is_largest, 0, apply("exp_of_negative", shifted)), [axis])
+    ties = apply("sub", reduce("reduce_sum", cast(is_largest, shifted.dtype), [axis]), 1)
+    return cast(apply("sub", shifted, log1p(apply("add", others, ties))), x.dtype)
+
+
+def log1p(x: Node) -> Node:
+    """Kahan's way: the quotient makes up for the rounding of 1 + x."""
+    wide = widened(x)
+    total = apply("add", wide, 1)
+    plain = apply("log", total)
+    mended = apply("mul", plain, apply("div", wide, apply("sub", total, 1)))
+    result = apply("select", apply("lt", total, 2), mended, plain)
+    return cast(apply("select", apply("eq", total, 1), wide, result), x.dtype)
 
 
 def normalize(x: Node, axes: Sequence[int], epsilon: float, centred: bool = True) -> tuple[Node, Node, Node]:
@@ -115,7 +128,11 @@ def pad(
     """Add elements before and after each axis, or remove them. `mode` is as `np.pad`'s."""
     for axis, (before, after) in enumerate(amounts):
         cut_before, cut_after = max(0, -before), max(0, -after)
-        x = narrow(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
+        size = x.shape[axis] + before + after
+        if mode == "constant" and cut_before + cut_after > x.shape[axis] and size >= 0:
+            x, amounts = narrow(x, axis, 0, 0), replaced(amounts, axis, (0, size))  # only filler is left
+        else:
+            x = narrow(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
     amounts = tuple((max(before, 0), max(after, 0)) for before, after in amounts)
     padded = [axis for axis, pair in enumerate(amounts) if not (same(pair[0], 0) and same(pair[1], 0))]
     if mode != "constant":

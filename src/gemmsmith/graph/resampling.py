@@ -66,8 +66,4 @@ def _positions(old: int, new: int, coordinates: str, scale: float) -> NDArray[An
         return index / scale
     if new == 1 and coordinates != "half_pixel":
         return index
-    return (
-        index * (old - 1) / (old * scale - 1)
-        if coordinates == "align_corners"
-        else (index + 0.5) / scale - 0.5
-    )
+    return index * (old - 1) / (new - 1) if coordinates == "align_corners" else (index + 0.5) / scale - 0.5

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import graphlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from ..core.errors import UnsupportedError
 from ..graph.weights import Weights
@@ -59,43 +60,14 @@ class ModelFile:
             self.outputs = [NodeArg.of(value) for value in graph.output]
         except (KeyError, ValueError) as error:
             raise ValueError(f"an input or output of the model has the unknown type {error}") from None
-        nodes = [self._read_node(proto) for proto in _without_functions(model)]
-        self.nodes = self._in_order([node for node in nodes if node is not None])
-
-    def _read_node(self, proto: onnx.NodeProto) -> FileNode | None:
-        """A constant joins the weights instead."""
-        name, domain = proto.name or next(iter(proto.output), proto.op_type), _domain(proto.domain)
-        attributes = {attribute.name: self._read_attribute(attribute, name) for attribute in proto.attribute}
-        if (domain, proto.op_type) == ("", "Constant"):
-            if len(attributes) != 1 or len(proto.output) != 1 or proto.output[0] in self.weights:
-                raise ValueError(f"node {name!r} (Constant) needs one value, and one output of its own")
-            ((kind, value),) = attributes.items()
-            self.weights.add(proto.output[0], np.asarray(value, _LITERALS.get(kind.removesuffix("s"))))
-            return None
-        if domain not in self.opsets:
-            raise ValueError(f"node {name!r} is of the domain {domain!r}, which the model does not import")
-        subgraph = any(attribute.type in _SUBGRAPHS for attribute in proto.attribute)
-        names = tuple(proto.input), tuple(proto.output)
-        return FileNode(
-            name,
-            proto.op_type,
-            domain,
-            self.opsets[domain],
-            *names,
-            attributes,
-            proto.SerializeToString(),
-            subgraph,
-        )
-
-    def _read_attribute(self, attribute: onnx.AttributeProto, node: str) -> Any:
-        if attribute.type == attribute.TENSOR:
-            return read_tensor(attribute.t, node, self._path)
-        if attribute.type == attribute.SPARSE_TENSOR:
-            return read_sparse(attribute.sparse_tensor, node, self._path)
-        if attribute.type == attribute.STRING:
-            return attribute.s.decode(errors="replace")
-        plain = attribute.INT, attribute.INTS, attribute.FLOAT, attribute.FLOATS, attribute.STRINGS
-        return onnx.helper.get_attribute_value(attribute) if attribute.type in plain else None
+        nodes = [read_node(proto, self.opsets, self._path) for proto in _without_functions(model)]
+        for node in nodes:
+            if node.kind == "Constant":
+                values = constant_of(node)
+                if node.outputs[0] in self.weights:
+                    raise ValueError(f"{node} makes {node.outputs[0]!r}, which the model already has")
+                self.weights.add(node.outputs[0], values)
+        self.nodes = self._in_order([node for node in nodes if node.kind != "Constant"])
 
     def _in_order(self, nodes: Sequence[FileNode]) -> list[FileNode]:
         given, makers = {"", *self.weights, *(each.name for each in self.inputs)}, dict[str, int]()
@@ -118,6 +90,41 @@ class ModelFile:
         except graphlib.CycleError as error:
             names = " → ".join(repr(nodes[index].name) for index in error.args[1][:8])
             raise ValueError(f"the model has a cycle, through the nodes {names}") from None
+
+
+def read_node(proto: onnx.NodeProto, opsets: Mapping[str, int], path: Path | None) -> FileNode:
+    name, domain = proto.name or next(iter(proto.output), proto.op_type), _domain(proto.domain)
+    if domain not in opsets:
+        raise ValueError(f"node {name!r} is of the domain {domain!r}, which the model does not import")
+    return FileNode(
+        name,
+        proto.op_type,
+        domain,
+        opsets[domain],
+        tuple(proto.input),
+        tuple(proto.output),
+        {attribute.name: _read_attribute(attribute, name, path) for attribute in proto.attribute},
+        b"" if proto.op_type == "Constant" else proto.SerializeToString(),
+        any(attribute.type in _SUBGRAPHS for attribute in proto.attribute),
+    )
+
+
+def constant_of(node: FileNode) -> NDArray[Any]:
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        raise ValueError(f"{node} needs one value and one output")
+    ((kind, value),) = node.attributes.items()
+    return np.asarray(value, _LITERALS.get(kind.removesuffix("s")))
+
+
+def _read_attribute(attribute: onnx.AttributeProto, node: str, path: Path | None) -> Any:
+    if attribute.type == attribute.TENSOR:
+        return read_tensor(attribute.t, node, path)
+    if attribute.type == attribute.SPARSE_TENSOR:
+        return read_sparse(attribute.sparse_tensor, node, path)
+    if attribute.type == attribute.STRING:
+        return attribute.s.decode(errors="replace")
+    plain = attribute.INT, attribute.INTS, attribute.FLOAT, attribute.FLOATS, attribute.STRINGS
+    return onnx.helper.get_attribute_value(attribute) if attribute.type in plain else None
 
 
 def _domain(name: str) -> str:

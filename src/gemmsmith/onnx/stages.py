@@ -19,7 +19,8 @@ from ..graph.settings import Settings
 from ..graph.weights import Weights
 from .fallback import Fallback, named
 from .file import FileNode, ModelFile
-from .operators import Context, operator_for
+from .functions import has_body, read
+from .operators import operator_for
 
 _MODELS_KEPT = 16
 _OF_SHAPES = ("Shape", "Size")
@@ -109,14 +110,7 @@ class NativeStage:
 
     def _read_node(self, graph: Graph, node: FileNode, operands: list[Any]) -> Iterable[tuple[str, Node]]:
         try:
-            if (operator := operator_for(node)) is None:
-                raise Declined("it has no native step")
-            made = operator.read(Context(graph, node), *operands, **node.attributes)
-            results = [made] if isinstance(made, Node) else list(made)
-            results += [None] * (len(node.outputs) - len(results))
-            if any(name and result is None for name, result in zip(node.outputs, results, strict=False)):
-                raise Declined("one of its outputs has no native step")
-            return [pair for pair in zip(node.outputs, results, strict=False) if pair[0]]
+            return read(graph, node, operands).items()
         except Declined:
             if _is_random(node) or not all(each is None or each.static for each in operands):
                 raise
@@ -136,10 +130,8 @@ def _is_random(node: FileNode) -> bool:
 def cut(file: ModelFile, settings: Settings, refused: Collection[tuple[str, ...]]) -> list[Stage]:
     """`refused` holds the outputs of the nodes that have been found to need `onnx.reference`."""
     nodes = _needed(file.nodes, [each.name for each in file.outputs])
-    static, levels = (
-        {"", *file.weights},
-        dict[str, int](),
-    )  # a value's level counts the stages that precede it
+    static = {"", *file.weights}
+    levels: dict[str, int] = {}  # how many stages precede each value
     apart: dict[int, list[tuple[FileNode, list[str] | None]]] = {}  # by level, with any inputs to fix
     homes: dict[str, int] = {}  # the level of each value that a stage must make if others read it
     for node in nodes:
@@ -147,6 +139,8 @@ def cut(file: ModelFile, settings: Settings, refused: Collection[tuple[str, ...]
         operator = None if node.outputs in refused else operator_for(node)
         known = static.issuperset(node.inputs) and not _is_random(node) and node.outputs not in refused
         fixed = [name for name in operator.constants_of(node) if name not in static] if operator else None
+        if not operator and node.outputs not in refused and has_body(node) and not _is_random(node):
+            fixed = []
         if known or (operator and node.op_type in _OF_SHAPES):
             static.update(node.outputs)
         elif fixed != []:

@@ -11,7 +11,7 @@ from typing import Any
 from ...core.activation import Activation
 from ...core.expression import BOOL
 from ...graph.arithmetic import activate, apply, cast, cumsum, mean, reduce, widened
-from ...graph.composites import clamp, log_softmax, pad, power, softmax
+from ...graph.composites import clamp, log1p, log_softmax, pad, power, softmax
 from ...graph.indexing import arg_extreme
 from ...graph.ir import Declined, Node, number_of, sizes_of
 from ...graph.views import axis_of, expand, replaced, reshape, take_slice
@@ -53,6 +53,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Node]] = {
     "Reciprocal": lambda x: apply("div", 1, x),
     "Sign": _sign,
     "Pow": power,
+    "Log1p": log1p,
     "Relu": lambda x: activate(x, Activation("relu")) if x.dtype.is_float else apply("max", x, 0),
     "PRelu": lambda x, slope: apply("select", apply("lt", x, 0), apply("mul", x, slope), x),
     "Sigmoid": _activation("sigmoid"),

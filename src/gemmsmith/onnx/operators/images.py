@@ -123,23 +123,30 @@ def _conv_transpose(
     dilations: Any = None,
     group: int = 1,
     output_padding: Any = None,
+    output_shape: Any = None,
     pads: Any = None,
     strides: Any = None,
     **_ignored: Any,
 ) -> Node:
     """A convolution with the mirrored filter, over the image with zeros between its pixels."""
-    if auto_pad.startswith("SAME"):
-        raise Declined("it pads to the same size")
     image, taps, stride, dilation = channels_last(x), _pair(w.shape[2:]), _pair(strides), _pair(dilations)
     images, height, width, channels = image.shape
     gaps = [(0, 0), (0, 0), (0, stride[0] - 1), (0, 0), (0, stride[1] - 1), (0, 0)]
     spread = pad(reshape(image, (images, height, 1, width, 1, channels)), gaps)
     spread = reshape(spread, (images, height * stride[0], width * stride[1], channels))
-    margins, cuts = [], _padding(image, taps, stride, dilation, auto_pad, pads)
-    for count, step, gap, (before, after), extra in zip(
-        taps, stride, dilation, cuts, _pair(output_padding, 0), strict=True
-    ):
-        margins.append(((count - 1) * gap - before, (count - 1) * gap - after + extra - step + 1))
+    margins, cuts = (
+        [],
+        _padding(image, taps, stride, dilation, "VALID" if "SAME" in auto_pad else auto_pad, pads),
+    )
+    for axis, (before, after) in enumerate(cuts):
+        size, step, reach = image.shape[1 + axis], stride[axis], (taps[axis] - 1) * dilation[axis]
+        extra = _pair(output_padding, 0)[axis]
+        if output_shape or "SAME" in auto_pad:
+            wanted = _pair(output_shape[2 - x.rank :])[axis] if output_shape else size * step
+            total = (size - 1) * step + reach + 1 + extra - wanted
+            before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        margins.append((reach - before, reach - after + extra - step + 1))
     filters = transpose(reshape(w, (group, w.shape[0] // group, w.shape[1], *taps)), (3, 4, 1, 0, 2))
     for axis in (0, 1):
         filters = take_slice(filters, axis, -1, -taps[axis] - 1, -1)
@@ -216,15 +223,8 @@ def _resize(
         shape[axis] = value if sizes else _scaled(shape[axis], value)
     rounding: Any = nearest_mode if mode == "nearest" else mode
     changed = [axis for axis in range(x.rank) if factors[axis] != 1 or shape[axis] != x.shape[axis]]
-    # With fractional sizes, aligned corners lie where the scale puts them.
-    usual = sizes or coordinates != "align_corners" or all(factor.is_integer() for factor in factors)
     is_image = x.rank in (3, 4) and min(changed, default=2) >= 2 and not x.static
-    if (
-        is_image
-        and usual
-        and mode != "cubic"
-        and x.dtype in FLOATS | (BYTES if mode == "nearest" else FLOATS)
-    ):
+    if is_image and mode != "cubic" and x.dtype in FLOATS | (BYTES if mode == "nearest" else FLOATS):
         how = Resizing(rounding, coordinates, None if sizes else _pair(factors[2:]))
         return channels_first(resize(channels_last(x), how, _pair(shape[2:])), x.rank)
     for axis in changed:

@@ -7,10 +7,10 @@ from typing import Any
 
 from ...core.dtypes import FLOAT32, INT32
 from ...graph.arithmetic import apply, cast, reduce, widened
-from ...graph.composites import affine, layer_norm, normalize
+from ...graph.composites import affine, layer_norm, normalize, pad
 from ...graph.indexing import counter, gather
 from ...graph.ir import Declined, Node
-from ...graph.views import axis_of, expand, reshape
+from ...graph.views import axis_of, expand, narrow, replaced, reshape
 from .table import MICROSOFT, Context, reads
 
 
@@ -86,6 +86,19 @@ def _lp_norm(_: Context, x: Node, *, axis: int = -1, p: int = 2) -> Node:
     total = reduce("reduce_sum", {1: apply("abs", wide), 2: apply("mul", wide, wide)}[p], [axis])
     norm = apply("sqrt", total) if p == 2 else total
     return cast(apply("select", apply("eq", norm, 0), 0, apply("div", wide, norm)), x.dtype)
+
+
+@reads("LRN")
+def _local_response_norm(
+    _: Context, x: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Node:
+    wide = widened(x)
+    squares = pad(apply("mul", wide, wide), replaced([(0, 0)] * x.rank, 1, ((size - 1) // 2, size // 2)))
+    total = narrow(squares, 1, 0, x.shape[1])
+    for start in range(1, size):
+        total = apply("add", total, narrow(squares, 1, start, x.shape[1]))
+    factor = apply("pow", apply("add", apply("mul", total, alpha / size), bias), -beta)
+    return cast(apply("mul", wide, factor), x.dtype)
 
 
 @reads("SkipLayerNormalization", domain=MICROSOFT)

@@ -55,9 +55,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    if a.rank != 2 or b.rank != 2:
-        raise ValueError(f"its operands have the shapes {a.shape} and {b.shape}; both must be matrices")
-    result = times(matmul(swap_last(a) if transA else a, swap_last(b) if transB else b), alpha)
+    if b.rank != 2:
+        raise ValueError(f"B has shape {b.shape}; it must be a matrix")
+    result = times(matmul(swap_last(a) if transA and a.rank > 1 else a, swap_last(b) if transB else b), alpha)
     if c is not None and broadcast_shapes(c.shape, result.shape) != result.shape:
         raise ValueError(f"C has shape {c.shape}, which does not broadcast to the result's {result.shape}")
     return apply("add", result, times(c, beta)) if c and beta else result

@@ -82,7 +82,7 @@ def _dynamic_quantize(_: Context, x: Node) -> tuple[Node, Node, Node]:
         return apply(name, reduce(f"reduce_{name}", reshape(rows, (math.prod(rows.shape),)), [0]), 0)
 
     low, high = extreme("min"), extreme("max")
-    scale = apply("div", apply("select", apply("eq", low, high), 1, apply("sub", high, low)), 255)
+    scale = apply("select", apply("eq", low, high), 1, apply("div", apply("sub", high, low), 255))
     zero = cast(apply("round", clamp(apply("div", apply("sub", 0, low), scale), 0, 255)), UINT8)
     scale, zero = reshape(scale, ()), reshape(zero, ())
     return quantize(x, scale, zero), scale, zero
