@@ -67,7 +67,23 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
         x, order = x.inputs[0], tuple(x.attributes["order"][axis] for axis in order)
     if order == tuple(range(x.rank)):
         return x
+    if x.op == "reshape" and _undoes(order, x):
+        return reshape(x.inputs[0].inputs[0], shape)
     return x.graph.add("transpose", [x], shape, x.dtype, order=order)
+
+
+def _undoes(order: tuple[int, ...], x: Node) -> bool:
+    """Whether `order` puts a reshaped transposition back as it lay, as when pixels become tokens."""
+    (turned,) = x.inputs
+    if not (first := order_of(turned)):
+        return False
+    source = dense(turned.inputs[0].shape, x.dtype)
+    strides = _reshaped_strides(turned.shape, [source[axis] for axis in first], x.shape)
+    wanted = dense(tuple(x.shape[axis] for axis in order), x.dtype)
+    return strides is not None and all(
+        is_one(x.shape[axis]) or same(strides[axis], stride)
+        for axis, stride in zip(order, wanted, strict=True)
+    )
 
 
 def swap_last(x: Node) -> Node:
