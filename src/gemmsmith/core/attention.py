@@ -134,11 +134,11 @@ def describe_attention(
         keys=keys,
         depth=depth,
         value_depth=int(value_depth),
-        q=_heads_of(q, batch),
-        k=_heads_of(k, batch),
-        v=_heads_of(v, batch),
-        out=_heads_of(out, batch),
-        mask=mask and _heads_of(mask, batch),
+        q=heads_of(q, batch),
+        k=heads_of(k, batch),
+        v=heads_of(v, batch),
+        out=heads_of(out, batch),
+        mask=mask and heads_of(mask, batch),
         lengths=lengths and Walk.over(zip(batch, _strides(lengths, len(batch)), strict=True)),
         length_offset=length_offset,
         causal=causal,
@@ -192,6 +192,6 @@ def _strides(spec: Spec, rank: int) -> list[int]:
     return [0] * (rank - len(own)) + own
 
 
-def _heads_of(spec: Spec, batch: tuple[int, ...]) -> Heads:
+def heads_of(spec: Spec, batch: tuple[int, ...]) -> Heads:
     *leading, head, row, step = _strides(spec, len(batch) + 3)
     return Heads(spec.dtype, Walk.over(zip(batch, leading, strict=True)), head, row, step)

@@ -126,6 +126,13 @@ def import_matmulnbits(
     return data, Scaling.in_blocks(dtype, scale.reshape(columns, count).T, zeros, block)
 
 
+def export_matmulnbits(data: NDArray[Any]) -> NDArray[np.uint8]:
+    """The bytes from which `import_matmulnbits` made this data, as (N, bytes), if K is whole blocks."""
+    dtype = as_array(data, "data").spec.dtype
+    codes: NDArray[Any] = (data.T.astype(np.int16) - dtype.lowest).astype(np.uint8)
+    return codes if dtype.bits == 8 else codes[:, ::2] | (codes[:, 1::2] << 4)
+
+
 def _zero_points(given: ArrayLike, dtype: DType, columns: int, count: int, source: str) -> NDArray[Any]:
     points = as_array(given, "zero_points").numpy()
     if points.dtype == np.uint8:

@@ -7,7 +7,7 @@ plan can never run on arrays for which its planning would have gone another way.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +20,7 @@ EXACT_UP_TO = 4  # each size up to this is a class of its own
 LEAST_ROUND_STRIDE, MOST_ROUND_STRIDE = 1 << 10, 1 << 14
 CLASSED_STRIDES = 2  # the innermost axes' strides count towards an array's class, since costs depend on them
 
+_SHORT_CONTEXT = 8192
 _ANY = -(1 << 63), 1 << 63
 _FAR = (1 << 20) - 64  # bytes; stands for an outer stride in estimates
 
@@ -41,6 +42,14 @@ def size_class(size: int) -> Range:
         return size, size
     top = 1 << (size - 1).bit_length()
     return top // 2 + 1, top
+
+
+def context_class(size: int) -> Range:
+    """As `size_class`, for a decoder's context. It grows with each token, and planning would hold one up."""
+    low, high = 2, _SHORT_CONTEXT
+    while high < size:
+        low, high = high + 1, 8 * high
+    return (low, high) if size > 1 else (size, size)
 
 
 def class_tops(size: int) -> list[int]:
@@ -77,10 +86,18 @@ class Scope:
         finally:
             judge.reset(token)
 
-    def describe(self, slot: str, array: NDArray[Any]) -> tuple[tuple[Int, ...], tuple[Int, ...]]:
-        """The shape and strides of every array in the class of `array`. An axis of size one has stride 0."""
+    def describe(
+        self, slot: str, array: NDArray[Any], contexts: Container[int] = ()
+    ) -> tuple[tuple[Int, ...], tuple[Int, ...]]:
+        """The shape and strides of every array in the class of `array`. An axis of size one has stride 0.
+
+        The axes in `contexts` have the wider classes of `context_class`.
+        """
         self.arrays[slot] = array
-        shape = [self._size(Dimension(slot, "shape", axis), size) for axis, size in enumerate(array.shape)]
+        shape = [
+            self._size(Dimension(slot, "shape", axis), size, axis in contexts)
+            for axis, size in enumerate(array.shape)
+        ]
         strides: list[Int] = [0] * array.ndim
         following = None  # the stride that would follow on from the axes within, and its value here
         long_axes = [axis for axis in reversed(range(array.ndim)) if array.shape[axis] != 1]
@@ -107,8 +124,8 @@ class Scope:
         self._samples[name], self._ranges[name] = sample, (low, high)
         return variable(name)
 
-    def _size(self, name: Dimension, actual: int) -> Int:
-        size, (low, high) = variable(name), size_class(actual)
+    def _size(self, name: Dimension, actual: int, is_context: bool) -> Int:
+        size, (low, high) = variable(name), (context_class if is_context else size_class)(actual)
         self._samples[name], self._ranges[name] = actual, (low, high)
         if low == high:
             self._guard("zero", size - actual)

@@ -14,9 +14,17 @@ from .views import broadcast_shapes, expand, reshape, transpose, with_rank
 
 
 def attend(
-    q: Node, k: Node, v: Node, mask: Node | None = None, *, causal: bool = False, scale: float | None = None
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    last: Node | None = None,
+    window: int | None = None,
 ) -> Node:
-    """As `gs.attention`."""
+    """As `gs.attention`. `last` has each batch's last valid key; a query sees at most `window` keys."""
     if any(each.dtype not in FLOATS for each in (q, k, v)):
         raise Declined(f"there is no attention of {q.dtype}")
     rank = max(q.rank, k.rank, v.rank)
@@ -34,9 +42,12 @@ def attend(
         if expand(mask, scores).shape != scores:
             raise ValueError(f"the mask has shape {mask.shape}, but the scores have {scores}")
         operands["mask"] = mask
+    options = {"causal": causal, "scale": scale, "window": window}
+    if last is not None:
+        operands["lengths"], options["length_offset"] = last, 1
     # Each query's heads lie side by side, as the product that follows wants them.
     shape = (*batch, queries, heads, v.shape[-1])
-    result = _swap_heads(q.graph.add("attention", operands, shape, q.dtype, causal=causal, scale=scale))
+    result = _swap_heads(q.graph.add("attention", operands, shape, q.dtype, **options))
     return reshape(result, result.shape[-rank:])
 
 

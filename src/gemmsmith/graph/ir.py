@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..core.dtypes import ALL, INT64, DType
 from ..core.expression import BOOL
-from ..core.sizes import Int, Size, same
+from ..core.sizes import Int, Size, same, variables_of
 
 if TYPE_CHECKING:
     from .lowering import Lowering
@@ -35,6 +35,14 @@ class NeedsValues(Declined):
     def __init__(self, node: Node) -> None:
         super().__init__("it needs values that are known only when the model runs")
         self.node = node
+
+
+class WrongSize(ValueError):
+    """An input's open `size` can have only one value, which corrects a guess."""
+
+    def __init__(self, message: str, size: Int, wanted: Int) -> None:
+        super().__init__(message)
+        self.corrections = dict.fromkeys(variables_of(size), int(wanted))
 
 
 class Op(NamedTuple):

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from ..core import fork
 from ..core.dtypes import DType
 from ..core.plan_cache import PlanCache
-from ..core.scope import EXACT_UP_TO, Scope
-from ..core.sizes import Int, Size, substitute, variable
+from ..core.scope import Scope, class_tops, context_class, size_class
+from ..core.sizes import Int, Size, substitute, variable, variables_of
 from ..cpu.device import CpuBackend, host_backend
 from ..cpu.host.memory import new_result
 from ..cpu.runtime.executable import Executable
 from ..cpu.runtime.program import Address, Arena, Program
+from .decoding import context_variables, overwritten_input
 from .fusion import RowStep, schedule
 from .ir import OPS, Graph, Node, Shape, same_shape
 from .lowering import Lowering, Place, dense
@@ -78,6 +79,15 @@ class _Reading:
         self.directing = [
             node for node in reversed(graph.order()) if OPS[node.op].direct and not node.constant
         ]
+        pasts = {index: overwritten_input(node) for index, node in enumerate(graph.outputs)}
+        self.overwritable = {index: graph.inputs.index(past) for index, past in pasts.items() if past}
+        # A decoder has dozens of inputs and outputs of one shape, which changes with every token.
+        self._firsts = _firsts(formulas)
+        self._first_results = _firsts([node.shape for node in graph.outputs])
+        contexts = context_variables(graph)
+        self.contexts = [
+            [axis for axis, size in enumerate(shape) if variables_of(size) & contexts] for shape in formulas
+        ]
         # Each variable, with an input and an axis that it can be read from.
         self.sources = {
             next(iter(size.terms))[0]: (index, axis)
@@ -88,14 +98,17 @@ class _Reading:
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
         """For numbers, or for a scope's sizes, which leaves the conditions there as guards."""
-        if list(map(len, shapes)) != list(map(len, self.shapes)):
+        distinct = [(shapes[index], self.shapes[index]) for index in dict.fromkeys(self._firsts)]
+        if any(len(shape) != len(formulas) for shape, formulas in distinct):
+            return False
+        if [shapes[index] for index in self._firsts] != list(shapes):
             return False
         values = {name: shapes[index][axis] for name, (index, axis) in self.sources.items()}
         return (
             all(1 <= value <= _LARGEST_SIZE for value in values.values())
             and all(
                 size == substitute(formula, values.__getitem__)
-                for shape, formulas in zip(shapes, self.shapes, strict=True)
+                for shape, formulas in distinct
                 for size, formula in zip(shape, formulas, strict=True)
             )
             and all(test(substitute(size, values.__getitem__)) for test, size in self.guards)
@@ -103,13 +116,26 @@ class _Reading:
 
     def result_shapes(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
         values = {name: shapes[index][axis] for name, (index, axis) in self.sources.items()}
-        return [
-            tuple([substitute(size, values.__getitem__) for size in node.shape])
-            for node in self.graph.outputs
-        ]
+        distinct = {
+            index: tuple([substitute(size, values.__getitem__) for size in self.graph.outputs[index].shape])
+            for index in set(self._first_results)
+        }
+        return [distinct[index] for index in self._first_results]
+
+    def class_of(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        return tuple(
+            [
+                context_class(size)[1] if axis in self.contexts[index] else size_class(size)[1]
+                for index, axis in self.sources.values()
+                for size in [shapes[index][axis]]
+            ]
+        )
 
     def lower(self, arrays: Arrays, backend: CpuBackend, threads: int, scope: Scope) -> Lowering:
-        described = [scope.describe(f"input {index}", array) for index, array in enumerate(arrays)]
+        described = [
+            scope.describe(f"input {index}", array, self.contexts[index])
+            for index, array in enumerate(arrays)
+        ]
         held = self.holds([shape for shape, _ in described])
         assert held
         for name, (index, axis) in self.sources.items():
@@ -132,6 +158,12 @@ class _Reading:
         for node, target in targets:
             lowering.copy(node, target, node.names)
         return lowering
+
+
+def _firsts(shapes: Sequence[Shape]) -> list[int]:
+    """For each, the index of the first with the same formulas."""
+    indices: dict[Shape, int] = {}
+    return [indices.setdefault(shape, index) for index, shape in enumerate(shapes)]
 
 
 def _formulas(index: int, declared: Input, shape: tuple[int, ...], samples: dict[Hashable, int]) -> Shape:
@@ -185,12 +217,28 @@ class Model:
         """The shape and type of each output."""
         return self._look_up(arrays)[3]  # type: ignore[no-any-return]
 
+    def overwritable(self, arrays: Arrays) -> dict[int, int]:
+        """For each output that is a cache, the index of the input whose very array may receive it."""
+        return self._look_up(arrays)[1].overwritable  # type: ignore[no-any-return]
+
+    def smaller_sizes(self, arrays: Arrays) -> dict[tuple[int, int], tuple[int, ...]]:
+        """By input and axis, a size from each class up to this one, where `class_tops` would not do."""
+        reading, sizes = self._look_up(arrays)[1], {}
+        for index, (array, formulas) in enumerate(zip(arrays, reading.shapes, strict=True)):
+            for axis, size in enumerate(array.shape):
+                if axis in reading.contexts[index]:
+                    sizes[index, axis] = tuple(
+                        {context_class(top): top for top in (0, *class_tops(size))}.values()
+                    )
+                elif type(formulas[axis]) is int and reading.contexts[index]:
+                    sizes[index, axis] = (size,)  # the depth of a head, which some files leave open
+        return sizes
+
     def _look_up(self, arrays: Arrays) -> tuple[Any, ...]:
         shapes, latest = [array.shape for array in arrays], self._latest
         if shapes != latest[0]:
             reading = self.prepare(shapes)
-            sizes = [size for shape in shapes for size in shape]
-            key = reading, *[-size if size <= EXACT_UP_TO else (size - 1).bit_length() for size in sizes]
+            key = reading, reading.class_of(shapes)
             dtypes = [node.dtype for node in reading.graph.outputs]
             results = list(zip(reading.result_shapes(shapes), dtypes, strict=True))
             self._latest = latest = shapes, reading, key, results
@@ -199,7 +247,7 @@ class Model:
     def run(
         self, arrays: Arrays, out: Arrays | None = None, backend: CpuBackend | None = None, threads: int = 0
     ) -> Arrays:
-        """Arrays in `out` must be dense, as `results` describes them, and overlap nothing."""
+        """Arrays in `out` must be dense, as `results` describes them, and apart, but for `overwritable`."""
         _, reading, sizes, results = self._look_up(arrays)
         if out is None:
             out = [new_result(shape, dtype.numpy) for shape, dtype in results]

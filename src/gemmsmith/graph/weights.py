@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import compact
+from ..core.importers import export_matmulnbits
 from ..core.quantized import Quantized
 from ..operators.packed import Packed
 from .ir import Node, ancestors, evaluate
 
-# How to get an array back from packed weights: their key, then operations of `_UNDO` with their arguments.
+# How to get an array back from packed weights: their key, their part, then operations of `_UNDO`.
 _Recipe = tuple[Any, ...]
+_EXPORTS: dict[str, Callable[[Any], NDArray[Any]]] = {
+    "matmulnbits_codes": lambda weights: export_matmulnbits(weights.data),
+    "matmulnbits_scales": lambda weights: weights.scale.T,
+}
 _UNDO: dict[str, Callable[..., Any]] = {
     "reshape": np.reshape,
     "transpose": np.transpose,
@@ -48,9 +53,11 @@ class Weights:
         """As they were given, or as near as their packed form has them once they have been released."""
         if (values := self._arrays.get(name)) is not None:
             return values
-        (key, *steps), dtype = self._recipes[name], self._descriptions[name][1]
+        (key, part, *steps), dtype = self._recipes[name], self._descriptions[name][1]
         unpacked = self._packed[key].unpack()
-        if isinstance(unpacked, Quantized):
+        if part in _EXPORTS:
+            unpacked = _EXPORTS[part](unpacked)
+        elif isinstance(unpacked, Quantized):
             unpacked = unpacked.data if unpacked.dtype == dtype else unpacked.dequantize()
         for op, *arguments in steps:
             unpacked = _UNDO[op](unpacked, *arguments)
@@ -63,13 +70,19 @@ class Weights:
             self._folded[node.key] = np.broadcast_to(np.asarray(compact(values), order="C"), values.shape)
         return self._folded[node.key]
 
-    def packed(self, node: Node, form: Hashable, pack: Callable[[], Packed]) -> Packed:
-        """The packed form of a constant node. `form` tells apart the ways of packing it."""
+    def packed(
+        self, node: Node, form: Hashable, pack: Callable[[], Packed], parts: Mapping[Node, str] | None = None
+    ) -> Packed:
+        """The packed form of a constant node. `form` tells apart the ways of packing it.
+
+        If the weights are not simply its values, `parts` names the way of `_EXPORTS` back to each source.
+        """
         key = node.key, form
         if key not in self._packed:
             self._packed[key] = pack()
-            for name, recipe in _recipes(node, (key,)):
-                self._recipes.setdefault(name, recipe)
+            for source, part in ({node: "values"} if parts is None else parts).items():
+                for name, recipe in _recipes(source, (key, part, ("reshape", source.shape))):
+                    self._recipes.setdefault(name, recipe)
         return self._packed[key]
 
     def release(self, needed: Iterable[Node]) -> None:

@@ -92,41 +92,27 @@ def _converted(value: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
     )
 
 
-def read_targets(outputs: Sequence[str], out: Any) -> dict[str, NDArray[Any]]:
-    if not isinstance(out, Mapping):
-        raise TypeError(f"out is a {type(out).__name__}; give a dict from outputs' names to arrays")
-    targets = {name: host_values(array, f"out[{name!r}]") for name, array in out.items()}
-    for name, array in targets.items():
-        if name not in outputs:
-            raise ValueError(f"out has {name!r}, but the model's outputs are {list(outputs)}")
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"out[{name!r}] is a {type(array).__name__}; give an array")
-        if not array.flags.writeable:
-            raise ValueError(f"out[{name!r}] is read-only; give a writeable array")
-    return targets
+def smaller_feeds(
+    inputs: Sequence[NodeArg], values: Mapping[str, Any], chosen: Mapping[tuple[str, int], tuple[int, ...]]
+) -> Iterator[dict[str, Any]]:
+    """Dense parts of the inputs, at the top of each size class. Axes that look alike shrink together.
 
-
-def check_target(name: str, target: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if target.dtype != dtype:
-        raise TypeError(f"out[{name!r}] has type {target.dtype}, but that output has {dtype}")
-    if target.shape != shape:
-        raise ValueError(f"out[{name!r}] has shape {target.shape}, but that output has {shape}")
-
-
-def smaller_feeds(inputs: Sequence[NodeArg], values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Dense parts of the inputs, at the top of each size class. Axes that look alike shrink together."""
-    axes: dict[tuple[str, int], tuple[int, int]] = {}  # each open one's group, which ends in its size
-    by_name: dict[Any, tuple[int, int]] = {}
+    `chosen` has the sizes for those axes of inputs that have classes of their own.
+    """
+    axes: dict[
+        tuple[str, int], tuple[int, tuple[int, ...]]
+    ] = {}  # each open one's group, ending in its sizes
+    by_name: dict[Any, tuple[int, tuple[int, ...]]] = {}
     for each in inputs:
         for axis, size in enumerate(values[each.name].shape if each.dtype else ()):
             name = each.shape[axis] if each.ranked else None
             if type(name) is not int:
-                axes[each.name, axis] = (
-                    by_name.setdefault((name, size), (axis, size)) if name else (axis, size)
-                )
+                group = axis, chosen.get((each.name, axis)) or tuple(class_tops(size))
+                axes[each.name, axis] = by_name.setdefault((name, size), group) if name else group
     groups = list(dict.fromkeys(axes.values()))
-    for sizes in itertools.product(*(class_tops(size) for _, size in groups)):
+    for sizes in itertools.product(*(sizes for _, sizes in groups)):
         stops, feed = dict(zip(groups, sizes, strict=True)), dict(values)
         for (name, axis), group in axes.items():
-            feed[name] = feed[name].take(range(stops[group]), axis)
+            if stops[group] != feed[name].shape[axis]:
+                feed[name] = feed[name].take(range(stops[group]), axis)
         yield feed

@@ -14,16 +14,17 @@ import numpy as np
 
 from ..core.arrays import note_written
 from ..core.errors import UnsupportedError
-from ..cpu.host.memory import new_result
 from ..cpu.host.threads import MOST_THREADS
+from ..graph.ir import WrongSize
 from ..graph.report import Report, StepReport
 from ..graph.settings import Settings
 from .fallback import Fallback
-from .feed import as_tensor, check_target, is_tensor, read_feed, read_targets, smaller_feeds
+from .feed import as_tensor, is_tensor, read_feed, smaller_feeds
 from .file import FileNode, ModelFile
 from .metadata import ModelMetadata, NodeArg
 from .operators import operator_for
 from .stages import NativeStage, ReferenceStage, Refusal, Stage, cut
+from .targets import arrays_to_write, check_target, read_targets
 
 _Result = TypeVar("_Result")
 _PROVIDER = "CPUExecutionProvider"
@@ -73,14 +74,14 @@ class InferenceSession:
         self._attempt(self._read_ahead, warn=False)
         self._warn()
 
-    def _read_ahead(self, stages: list[Stage]) -> None:
+    def _read_ahead(self, stages: list[Stage], known: Mapping[Any, int] | None = None) -> None:
         """Read the first stage at guessed sizes, so that weights are packed and faults are found now."""
         inputs = self._file.inputs
         if not stages or not isinstance(stages[0], NativeStage) or stages[0].fixed:
             return
         if not all(each.ranked and each.dtype for each in inputs):
             return
-        guesses: dict[Any, int] = {}
+        guesses = dict(known or {})
         values = {}
         for each in inputs:
             shape = [
@@ -88,10 +89,14 @@ class InferenceSession:
                 for axis, size in enumerate(each.shape)
             ]
             values[each.name] = np.broadcast_to(np.zeros((), each.dtype), shape)
-        # The guess may be at fault; if the model is, the first call will say so.
-        with contextlib.suppress(*(ValueError, IndexError, MemoryError) if guesses else ()):
+        try:
             model, arrays = stages[0].model(values)
             model.prepare([array.shape for array in arrays])
+        except (ValueError, IndexError, MemoryError) as error:
+            if not guesses:  # else a guess may be at fault; if the model is, the first call will say so
+                raise
+            if isinstance(error.__cause__, WrongSize) and known is None:
+                self._read_ahead(stages, error.__cause__.corrections)
 
     def _attempt(self, action: Callable[[list[Stage]], _Result], warn: bool = True) -> _Result:
         while True:
@@ -131,7 +136,7 @@ class InferenceSession:
         results = {name: self._result(name, values, feed) for name in (*names, *targets)}
         late = {name: target for name, target in targets.items() if results[name] is not target}
         for name, target in late.items():
-            check_target(name, target, results[name].shape, results[name].dtype)
+            check_target(name, target, results[name].shape, results[name].dtype, feed.values())
         for name, target in late.items():
             target[...] = results[name]
         if any(map(is_tensor, input_feed.values())):
@@ -157,15 +162,8 @@ class InferenceSession:
                 stage.run(values)
                 continue
             model, arrays = stage.model(values)
-            out: list[Any] | None = None
-            if targets and len(stages) == 1:
-                out = []
-                for name, (shape, dtype) in zip(stage.outputs, model.results(arrays), strict=True):
-                    if (target := targets.get(name)) is not None:
-                        check_target(name, target, shape, dtype.numpy)
-                    if target is None or not _is_free(target, (*values.values(), *out)):
-                        target = new_result(shape, dtype.numpy)
-                    out.append(target)
+            direct = targets and len(stages) == 1
+            out = arrays_to_write(model, arrays, stage.outputs, targets) if direct else None
             values.update(zip(stage.outputs, model.run(arrays, out, threads=self._threads), strict=True))
         return values
 
@@ -210,7 +208,13 @@ class InferenceSession:
     def warm_up(self, input_feed: Mapping[str, Any]) -> None:
         """Compile and plan for inputs like these of every size up to theirs, so that no call waits."""
         self.run(None, input_feed)
-        for feed in smaller_feeds(self._file.inputs, read_feed(self._file.inputs, input_feed)):
+        values, chosen = read_feed(self._file.inputs, input_feed), {}
+        if self._stages and isinstance(stage := self._stages[0], NativeStage):
+            model, arrays = stage.model(values)
+            chosen = {
+                (stage.inputs[i], axis): sizes for (i, axis), sizes in model.smaller_sizes(arrays).items()
+            }
+        for feed in smaller_feeds(self._file.inputs, values, chosen):
             with contextlib.suppress(ValueError, IndexError):  # the model may not take such small inputs
                 self.run(None, feed)
 
@@ -233,11 +237,6 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open()
-
-
-def _is_free(target: np.ndarray[Any, Any], others: Iterable[Any]) -> bool:
-    """Whether a program can write straight into it."""
-    return target.flags.c_contiguous and not any(np.may_share_memory(target, other) for other in others)
 
 
 def _read_threads(options: Any) -> int:
