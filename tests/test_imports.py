@@ -17,9 +17,8 @@ MAY_IMPORT = {
     "reference": set(),
     "core": set(),
     "cpu": {"core"},
-    # A tuner checks each candidate's answer.
-    "opencl": {"core", "reference"},
-    "cuda": {"core", "reference"},
+    "opencl": {"core"},
+    "cuda": {"core"},
     # It loads a back end by name, and then knows it only by `core.backend`.
     "operators": {"core"},
     "": LIBRARY,
@@ -27,8 +26,9 @@ MAY_IMPORT = {
     "onnx": {"core", "cpu", "operators", "graph"},
     "torch": LIBRARY,
     "verify": LIBRARY | {"reference"},
-    "bench": LIBRARY | {"reference", "verify", "torch", "onnx"},
-    "cli": LIBRARY | {"reference", "verify", "bench", "onnx"},
+    "tuning": LIBRARY | {"reference"},
+    "bench": LIBRARY | {"tuning", "reference", "verify", "torch", "onnx"},
+    "cli": LIBRARY | {"tuning", "reference", "verify", "bench", "onnx"},
     "__main__": {"cli"},
 }
 

@@ -60,3 +60,11 @@ def test_float8_is_refused_outside_a_quantized(argument):
     }
     with pytest.raises(TypeError, match=f"{argument} has type float8_e4m3fn"):
         gs.matmul(**given)
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_float8_on_both_sides(layout):
+    case = Case(a="float8_e4m3fn", b="float8_e4m3fn", a_scale="row", m=9, a_layout=layout, values="whole")
+    assert check(legal(case)) is None
+    with pytest.raises(TypeError, match="a is float8_e4m3fn but b is int8"):
+        gs.matmul(gs.quantize(np.ones((2, 2), np.float32), "float8_e4m3fn"), np.ones((2, 2), np.int8))

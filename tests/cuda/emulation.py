@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 from gemmsmith import verify
 from gemmsmith.cuda.cards import Card
+from gemmsmith.cuda.launch import is_ptx
+from tests.cuda.ptx_emulator import emulate
 
 # So few processors that a persistent program takes several tiles, and an ordinal that no real card has.
 H100 = Card(0, "H100", 90, 132, 232448, 50 << 20, 1.98e9, 3.35e12)
 A100 = Card(0, "A100", 80, 108, 166912, 40 << 20, 1.41e9, 1.56e12)
-EMULATED = H100._replace(ordinal=99, name="emulated", processors=3)
+EMULATED = H100._replace(ordinal=99, name="emulated", processors=4)
 
 
 class HostArray:
@@ -74,7 +76,7 @@ class InterpretedGpu:
         def run(addresses, stream):
             self.launched += launches
             for launch in launches:
-                interpret(launch, addresses)
+                (emulate if is_ptx(launch.kernel) else interpret)(launch, addresses)
 
         return run
 

@@ -158,6 +158,12 @@ class _Instruction:
             return (x * y + z).astype(_HALVES[found[1]]).view(np.uint32)
         if found := re.fullmatch(r"cvt\.rn\.(\w+)x2\.f32 \$0, \$1, \$1;", text):
             return operands[0].view(np.float32).astype(_HALVES[found[1]]).repeat(2, -1).view(np.uint32)
+        if "e4m3x2" in text:
+            return (
+                operands[0].astype(np.uint16).view(ml_dtypes.float8_e4m3fn).astype(np.float16).view(np.uint32)
+            )
+        if text == "cvt.rn.bf16x2.f32 $0, $2, $1;":
+            return np.stack(operands, -1).view(np.float32).astype(ml_dtypes.bfloat16).view(np.uint32)[..., 0]
         if found := re.search(r"mov\.b32 \{(\S+), (\S+)\}, \$1;", text):
             return (operands[0] >> 16 * found.groups().index("$0")).astype(np.uint16)
         raise NotImplementedError(text)

@@ -36,6 +36,7 @@ def test_a_full_card_shows_no_race(kernel, card, torch, whole):
         pytest.skip("not a kernel for this card")
     size, family = 2048, kernel.family
     dtype = {"s8": torch.int8, "f1": torch.float16}.get(family[:2], torch.float32)
+    dtype = torch.float8_e4m3fn if family.startswith("e4m3") else dtype
     a, w = whole(size, size, dtype=dtype), whole(size, size, dtype=dtype)
     weights = [w]
     if family in ("f16w", "f32w", "s8w4", "s8b"):
@@ -43,9 +44,12 @@ def test_a_full_card_shows_no_race(kernel, card, torch, whole):
         block = None if family == "s8w4" else 32
         kinds = [ml_dtypes.int4] if family == "s8w4" else [ml_dtypes.int4, np.int8]
         weights = [gs.Quantized(levels.astype(kind), 1.0, block=block) for kind in kinds]
+    elif "e4m3" in family:
+        weights = [gs.Quantized(w.to(torch.float8_e4m3fn), 1.0)]
     product = (a.double() @ w.double()).float()
+    a = gs.Quantized(a, 1.0) if family.startswith("e4m3") else a
     for b in weights:
-        layer = gs.Gemm(b, kernel=kernel.name, fast_math=family == "tf32", device=card.device)
+        layer = gs.Gemm(b, kernel=kernel.name, fast_math=family in ("tf32", "e4m3fast"), device=card.device)
         total = torch.zeros_like(product)
         for _ in range(6):
             layer(a, out=total, accumulate=True)

@@ -44,6 +44,16 @@ def test_no_triton(machine):
         gs.kernels("cuda")
 
 
+def test_an_old_triton_is_named(monkeypatch):
+    monkeypatch.setattr(cards, "_cards", lambda: [H100])
+    monkeypatch.setattr(cards, "find_spec", lambda name: name)
+    monkeypatch.setattr(cards, "version", lambda name: "3.5.1+git0")
+    monkeypatch.setattr(cards, "_missing_packages", cards._missing_packages.__wrapped__)
+    assert cards.usable_cards() == []
+    with pytest.raises(gs.UnsupportedError, match=r"needs Triton 3\.6 or newer, not 3\.5\.1"):
+        gs.kernels("cuda")
+
+
 def test_an_older_card(machine):
     machine(TURING)
     with pytest.raises(gs.UnsupportedError, match=r"T4.*7\.5.*8\.0 \(Ampere\) or newer.*opencl"):

@@ -13,6 +13,7 @@ from gemmsmith.cuda.gpu import build_to_fit
 from gemmsmith.cuda.launch import Descriptor, Integer, Pointer, Real, leaves
 from gemmsmith.cuda.schedule import schedule
 from gemmsmith.cuda.table import TABLE, Method, kernels_for
+from gemmsmith.cuda.tiles import Cut
 from gemmsmith.verify import probes
 from tests.cuda.emulation import A100, H100
 
@@ -22,7 +23,8 @@ pytestmark = pytest.mark.usefixtures("triton")
 def launches(kernel, card, parts=1, **changes):
     case = next(iter(probes.pairings(kernel, kernel.types[0], "cpu")))
     case = verify.legal(case.but(m=64, n=64, k=512, b_layout="transposed", bias="row").but(**changes))
-    return schedule(verify.Trial(case).problem(), kernel, card, parts).launches
+    cut = Cut(parts, kernel.tile[1] if kernel.block else 0)
+    return schedule(verify.Trial(case).problem(), kernel, card, cut).launches
 
 
 def translated(launch, card):
@@ -42,10 +44,16 @@ def first(method, family):
 def test_each_kernel(card, kernel):
     *passes, launch = launches(kernel, card)
     assert all(translated(each, card) for each in passes)
-    binary, ptx = translated(launch, card)
+    binary, stages = compiler.translate(compiler.variant_of(launch, card.capability))
+    ptx = stages["ptx"]
+    if kernel.block:  # ptxas says when it spills, and when it makes each product wait for the one before
+        assert (
+            " 0 bytes spill stores" in stages["report"]
+            and "Potential Performance Loss" not in stages["report"]
+        )
     assert binary.shared_bytes <= card.shared_bytes
-    assert ("mma" in ptx) is not kernel.family.startswith("f32")
-    assert ("cp.async.bulk.tensor" in ptx) is (kernel.method is Method.PERSISTENT)
+    assert ("mma" in ptx) is not (kernel.family.startswith("f32") or kernel.method is Method.DEPTHWISE)
+    assert ("cp.async.bulk.tensor" in ptx) is kernel.method.uses_descriptors
     assert ("griddepcontrol.wait" in ptx) is (card is H100)
     assert "satfinite" not in ptx
     if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):  # the left operand is in registers
@@ -54,7 +62,7 @@ def test_each_kernel(card, kernel):
     sizes = {Pointer: lambda _: 1, Integer: lambda _: 1, Real: lambda _: 1}
     sizes[Descriptor] = lambda leaf: 1 + 2 * len(leaf.shape)
     passed = sum(sizes[type(leaf)](leaf) for _, leaf in leaves(launch.arguments) if type(leaf) in sizes)
-    assert binary.parameters == passed + 2  # Triton's own two kinds of scratch
+    assert binary.parameters == passed + 2 * (not kernel.block)  # Triton's own two kinds of scratch
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.name)

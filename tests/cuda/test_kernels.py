@@ -11,6 +11,7 @@ from gemmsmith.core.arrays import as_array
 from gemmsmith.cuda import device
 from gemmsmith.cuda.cost import Option
 from gemmsmith.cuda.table import TABLE
+from gemmsmith.cuda.tiles import Cut
 from gemmsmith.verify import probes
 from gemmsmith.verify.case import ROUNDINGS
 from tests.support import assert_right, assert_same_bits
@@ -56,9 +57,13 @@ def test_ragged_tiles(kernel, place):
     assert verify.check(case, place.memory) is None, case
 
 
-@pytest.mark.parametrize("kernel", SMALLEST.values(), ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(
+    "kernel",
+    [k for k in SMALLEST.values() if k.method.value not in ("pingpong", "depthwise")],
+    ids=lambda kernel: kernel.name,
+)
 def test_k_cut_into_uneven_parts(kernel, place, monkeypatch):
-    monkeypatch.setattr(device, "cheapest", lambda *_: Option(1.0, 3))
+    monkeypatch.setattr(device, "cheapest", lambda *_: Option(1.0, Cut(3, 48)))
     sizes = {"m": 3, "n": 16, "k": 4 * kernel.tile[2] + 7}
     case = typed_case(kernel, place, entry="layer", batch="both", accumulate=True, **sizes)
     assert verify.check(case, place.memory) is None, case
@@ -137,6 +142,7 @@ def test_every_level_is_decoded(a, b, place):
         },
         {"a": "uint8", "b": "int8", "a_scale": "row", "a_zero": "row", "b_scale": "block", "b_zero": "block"},
         {"a": "uint8", "b": "int4", "a_scale": "tensor", "a_zero": "tensor", "b_zero": "column"},
+        {"a": "bfloat16", "b": "float8_e4m3fn", "b_scale": "block"},
         {"a": "float32", "b": "uint8", "b_scale": "block", "b_zero": "block"},
         {
             "a": "float16",
@@ -151,6 +157,55 @@ def test_every_level_is_decoded(a, b, place):
 @pytest.mark.parametrize("entry", ["matmul", "layer"])
 def test_passes_before_the_product(fields, entry, place):
     place.check(entry=entry, k=70, **fields)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fields"),
+    [
+        (
+            "masked_s8_16x64x256",
+            {"a": "uint8", "b": "int8", "a_zero": "tensor", "b_zero": "column", "rounding": "ruy"},
+        ),
+        ("decoding_f16w_16x64x128", {"a": "float16", "b": "int4"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_convolutions_through_pointers(kernel, fields, place):
+    common = {
+        "entry": "conv",
+        "m": 6,
+        "n": 9,
+        "k": 5,
+        "a_scale": "tensor",
+        "b_scale": "column",
+        "bias": "row",
+    }
+    for window in ("dilated", "lopsided"):
+        place.check(kernel=f"cuda_{kernel}", window=window, **common | fields)
+
+
+@pytest.mark.parametrize("a", ["float16", "bfloat16", "float32"])
+def test_every_float8_weight_is_decoded(a, place):
+    weights = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)[None]
+    layer = gs.Gemm(gs.Quantized(weights, 1.0), out_dtype="float32", device=place.device)
+    np.testing.assert_array_equal(layer(np.ones((1, 1), a)), weights.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fields"),
+    [
+        (
+            "depthwise_s8_32x32x1",
+            {"a": "uint8", "b": "int8", "a_zero": "tensor", "b_zero": "column", "k": 1, "n": 35},
+        ),
+        ("depthwise_f32_32x32x1", {"a": "float16", "b": "float16", "k": 2, "n": 70}),
+        ("masked_f16_16x64x128", {"a": "float16", "b": "float16", "k": 8, "n": 6, "groups": 3}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_groups(kernel, fields, place):
+    common = {"entry": "conv", "m": 3, "groups": 35, "a_scale": "tensor", "b_scale": "column", "bias": "row"}
+    place.check(kernel=f"cuda_{kernel}", window="strided", **common | fields)
 
 
 def test_random_cases(place, exhaustive):

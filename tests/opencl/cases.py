@@ -14,8 +14,8 @@ def rows():
     return gs.kernels("opencl") if "opencl:0" in gs.devices() else []
 
 
-def row_named(start):
-    return next(row.name for row in rows() if row.name.startswith(f"opencl_{start}"))
+def row_named(start, part=""):
+    return next(row.name for row in rows() if row.name.startswith(f"opencl_{start}") and part in row.name)
 
 
 def demanding(row):
@@ -38,6 +38,8 @@ def demanding(row):
     floats = {"f32": ("float32", "float16", "bfloat16"), "f16": ("float16", "bfloat16"), "tf32": ("float32",)}
     dtype = one_of(*floats[row.config.arithmetic])
     case = case.but(a=dtype, b=dtype, fast_math=row.config.arithmetic == "tf32")
+    if row.config.method == "gemv_ptx":
+        case = case.but(b="uint4", b_scale="block", b_zero="block")
     return legal(case.but(alpha=1.5, beta=-0.5, accumulate=True, activation=one_of("relu", "leaky_relu")))
 
 

@@ -62,7 +62,18 @@ gs.matmul(a, np.ones((4, 3), np.float32), device="opencl").get()
 
 
 @pytest.mark.parametrize(
-    "family", ["native", "reshaped_rhs", "reshaped", "reshaped_local", "gemv", "mmul_arm", "mmul_ptx"]
+    "family",
+    [
+        "native",
+        "reshaped_rhs",
+        "reshaped",
+        "reshaped_local",
+        "gemv",
+        "gemv_ptx",
+        "mmul_arm",
+        "mmul_ptx",
+        "depthwise",
+    ],
 )
 def test_edges(family, simulate):
     printed, report = simulate(f"""
@@ -72,15 +83,16 @@ for row in cases.rows():
         assert check(case, memory) is None, case.command
         print(row.name)
 """)
-    assert len(printed.split()) >= 2
+    assert len(printed.split()) >= (1 if family == "gemv_ptx" else 2)
     assert report == ""
 
 
 def test_the_steps_around_a_multiplication(simulate):
-    """Quantising rows, widening 4-bit blocks, aligned reads, and joining the parts of K."""
+    """Quantising rows, widening 4-bit blocks, aligned reads, patches, and joining the parts of K."""
     _, report = simulate("""
 for kernel, fields in [
     ("gemv_f32_1", "entry=layer b=int4 b_scale=block b_zero=block quantize_input=block m=1 n=9 k=96"),
+    ("reshaped_rhs_s8", "entry=conv a=uint8 a_scale=tensor a_zero=tensor b=int8 m=3 n=2 k=16"),
     ("gemv_f32_1", "a=float16 b=float16 m=1 n=24 k=34"),
     ("reshaped_rhs_s8", "entry=layer b=uint4 b_scale=column quantize_input=row m=3 n=5 k=37"),
     ("gemv_s8_1", "a=uint8 b=uint8 b_layout=transposed out=int64 m=1 n=2 k=33104"),

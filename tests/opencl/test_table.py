@@ -75,6 +75,21 @@ def test_quantised_weights(case, memory):
     assert_all_right([Case.parse(f"device=opencl kernel={row_named(kernel)} {fields}")], memory)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "a=float16 b=int4 b_scale=block",
+        "a=float16 b=int8 b_scale=column b_zero=column",
+        pytest.param("a=bfloat16 b=int4 b_scale=block b_zero=block", marks=pytest.mark.exhaustive),
+        pytest.param("a=bfloat16 b=uint8 b_scale=block b_zero=block", marks=pytest.mark.exhaustive),
+        pytest.param("a=float16 b=uint8 b_scale=block block=64", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_narrow_weights_on_tensor_cores(fields, memory):
+    case = Case.parse(f"device=opencl kernel={row_named('gemv_ptx')} entry=layer {fields}")
+    assert_all_right([case.but(m=1, n=40, k=1100), case.but(m=11, n=7, k=77)], memory)
+
+
 def test_sums_past_int32(memory):
     case = Case("opencl", row_named("gemv_s8_1"), a="uint8", b="uint8", out="int64", m=2, n=3, k=70_001)
     assert_all_right([case.but(values=values, **ZERO_POINTS) for values in ("max_max", "min_max")], memory)

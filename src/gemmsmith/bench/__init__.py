@@ -1,6 +1,6 @@
 """Benchmarks beside other libraries: answers checked first, then interleaved rounds and medians.
 
-Each kind of device has one module here (`cpu`, `opencl`, `cuda`), with one function::
+`harness` holds the method. `cpu` and `gpu` each have one function::
 
     def run(request: Request, progress: Progress) -> Report
 
@@ -17,17 +17,16 @@ from gemmsmith.bench.results import Report
 
 __all__ = ["Report", "Request", "run"]
 
-_DEVICE_KINDS = ("cpu", "opencl", "cuda")
+_MODULES = {"cpu": "cpu", "opencl": "gpu", "cuda": "gpu"}
 
 
 def run(request: Request, progress: Progress) -> Report:
     """Measure what `request` asks for, on its device."""
     kind = request.device.partition(":")[0]
-    if kind not in _DEVICE_KINDS:
+    if kind not in _MODULES:
         raise ValueError(f"device is {request.device!r}; use cpu, opencl, opencl:N, cuda or cuda:N")
     if request.models and (kind != "cpu" or request.suites or request.shapes):
         raise ValueError("whole models run on the CPU, and apart from shapes and other suites")
-    report: Report = import_module(f"{__name__}.{'models.race' if request.models else kind}").run(
-        request, progress
-    )
+    module = "models.race" if request.models else _MODULES[kind]
+    report: Report = import_module(f"{__name__}.{module}").run(request, progress)
     return report

@@ -1,5 +1,6 @@
 """The shapes that are measured: named suites, shapes as users type them, and a model's own matrices."""
 
+import random
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Literal, NamedTuple
 
 @dataclass(frozen=True)
 class Window:
-    """A square filter over one square image, padded by half the filter."""
+    """A square filter over square images, padded by half the filter."""
 
     image: int
     channels: int
     taps: int
     stride: int
+    images: int = 1
     groups: int = field(default=1, kw_only=True)
 
     @property
@@ -88,7 +90,9 @@ class Shape:
             experts, chosen, skewed = self.mixture
             return f"{self.m}×{self.n}×{self.k}, {chosen} of {experts}" + " skewed" * skewed
         if window := self.window:
-            return f"{window.image}² {window.channels}→{self.n} {window.taps}×{window.taps}/{window.stride}"
+            images = f"{window.images} of " if window.images > 1 else ""
+            taps = f"{window.taps}×{window.taps}/{window.stride}"
+            return f"{images}{window.image}² {window.channels}→{self.n} {taps}"
         product = "×".join(f"{'1…' * (self.changing == axis)}{getattr(self, axis)}" for axis in "mnk")
         return product if self.batch == 1 else f"{self.batch} of {product}"
 
@@ -107,9 +111,9 @@ def parse_shape(text: str) -> Shape:
     return Shape(m, n, k, batch)
 
 
-def convolution(image: int, channels: int, filters: int, taps: int, stride: int) -> Shape:
-    window = Window(image, channels, taps, stride)
-    return Shape(window.outputs**2, filters, taps * taps * channels, window=window)
+def convolution(image: int, channels: int, filters: int, taps: int, stride: int, images: int = 1) -> Shape:
+    window = Window(image, channels, taps, stride, images)
+    return Shape(images * window.outputs**2, filters, taps * taps * channels, window=window)
 
 
 def _depthwise(image: int, channels: int, stride: int) -> Shape:
@@ -119,6 +123,29 @@ def _depthwise(image: int, channels: int, stride: int) -> Shape:
 
 def _parse_all(text: str) -> tuple[Shape, ...]:
     return tuple(parse_shape(shape) for shape in text.split(","))
+
+
+def random_layers(count: int, seed: int) -> tuple[Shape, ...]:
+    """Matrices of transformers, at any number of tokens up to 16,384, each power of two being as likely."""
+    draw, shapes = random.Random(seed), []
+    for _ in range(count):
+        width = 128 * draw.choice((3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 18, 20, 24, 28, 32, 40))
+        gated = -(-width * 8 // 3 // 128) * 128
+        other = draw.choice((width, 3 * width, 4 * width, gated))
+        n, k = draw.choice(((width, other), (other, width)))
+        shapes.append(Shape(round(2 ** draw.uniform(0, 14)), n, k))
+    return tuple(sorted(shapes, key=lambda shape: shape.m))
+
+
+def _resnet50(images: int) -> tuple[Shape, ...]:
+    """Every distinct convolution, on 224×224 images."""
+    layers = [(224, 3, 64, 7, 2), (56, 64, 64, 1, 1)]
+    for size, width in ((56, 64), (28, 128), (14, 256), (7, 512)):
+        if size < 56:
+            layers += [(2 * size, 2 * width, width, 1, 1), (2 * size, width, width, 3, 2)]
+            layers += [(2 * size, 2 * width, 4 * width, 1, 2)]
+        layers += [(size, width, width, 3, 1), (size, width, 4 * width, 1, 1), (size, 4 * width, width, 1, 1)]
+    return tuple(convolution(*layer, images) for layer in layers)
 
 
 _DECODER_WEIGHTS = ((4096, 4096), (11008, 4096), (4096, 11008), (2048, 2048))
@@ -183,4 +210,8 @@ SUITES: dict[str, tuple[Shape, ...]] = {
         "4096x4096x4096, 8192x8192x8192, 8192x3072x768, 2048x11008x4096, 512x4096x4096, 32x4096x4096,"
         "1x11008x4096, 50176x64x576, 1023x2049x1025"
     ),
+    # The estimates of CUDA's kernels were fitted to other seeds.
+    "gpu-layers": random_layers(40, seed=0),
+    "gpu-rows": tuple(Shape(m, 11008, 4096) for m in (1, 2, 4, 8, 16)),
+    "gpu-resnet50": _resnet50(images=32),
 }

@@ -1,7 +1,6 @@
 """Search for the best kernel settings on a GPU, and keep them for later runs."""
 
 import argparse
-from importlib import import_module
 from typing import Any
 
 from rich import box
@@ -10,8 +9,7 @@ from rich.table import Table
 import gemmsmith as gs
 from gemmsmith.bench.shapes import SUITES, parse_shape
 from gemmsmith.cli import terminal
-
-_TUNED_KINDS = ("opencl", "cuda")
+from gemmsmith.tuning import GPU_KINDS, tuner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +32,11 @@ def execute(arguments: argparse.Namespace) -> int:
     shapes = [shape for word in arguments.shapes for shape in SUITES.get(word.lower()) or [parse_shape(word)]]
     device = arguments.device or _first_gpu()
     kind = device.partition(":")[0]
-    if kind not in _TUNED_KINDS:
+    if kind not in GPU_KINDS:
         raise ValueError(
             f"--device is {device!r}; only opencl and cuda devices are tuned, the CPU needs none"
         )
-    gs.kernels(device)  # Raises the error that says what is missing, if the device cannot be used.
     sizes = [(shape.m, shape.n, shape.k) for shape in shapes]
-    tuner = import_module(f"gemmsmith.{kind}.tuner")
     with terminal.progress_bar() as progress:
         results = tuner.tune(device, sizes or None, arguments.dtypes, arguments.budget, progress)
     if arguments.json:
@@ -54,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _first_gpu() -> str:
     for device in gs.devices():
-        if device.partition(":")[0] in _TUNED_KINDS:
+        if device.partition(":")[0] in GPU_KINDS:
             return device
     raise gs.UnsupportedError(
         "no OpenCL or CUDA device was found, and the CPU needs no tuning; "

@@ -46,7 +46,7 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
     """The mode, the type of the kernel's sums, and the default type of the result."""
     a_type, b_type = a.spec.dtype, b.spec.dtype
     if a_type in NIBBLES or (a.scaling and a_type is INT16):
-        raise TypeError(f"a has type {a_type}; a quantised a must be int8 or uint8")
+        raise TypeError(f"a has type {a_type}; a quantised a must be int8, uint8 or float8_e4m3fn")
     if a.scaling and a.scaling.block:
         raise ValueError("a has block scales, which only b may have; use quantize_input='block' on a float a")
     narrow_b = b_type in BYTES or b_type in NIBBLES or b_type is FLOAT8
@@ -58,6 +58,12 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
             f"got {a_type} and {b_type}"
         )
     blocked = bool(b.scaling and b.scaling.block) or options.quantize_input == "block" or b_type is FLOAT8
+    if a_type is FLOAT8:
+        if b_type is not FLOAT8:
+            raise TypeError(
+                f"a is {a_type} but b is {b_type}; pass a.dequantize(), or quantise b to {a_type} too"
+            )
+        return Mode.BLOCKS, FLOAT32, FLOAT32
     if narrow_b and a_type in FLOATS and not options.quantize_input:
         return Mode.WEIGHTS, FLOAT32, a_type
     if narrow_b and (a_type in FLOATS or a_type in BYTES):

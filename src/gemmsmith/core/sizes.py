@@ -186,6 +186,11 @@ def round_up(value: int, unit: int) -> int:
     return (value + unit - 1) // unit * unit
 
 
+def reciprocal(divisor: int) -> int:
+    """To divide by multiplying: for an int32 x, the high 64 bits of this times 4x are x // divisor."""
+    return ceil_div(1 << 62, max(divisor, 1))
+
+
 _OPERATIONS: dict[str, Callable[[Int, Int], Int]] = {
     "//": lambda left, right: left // right,
     "min": smallest,

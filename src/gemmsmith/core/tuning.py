@@ -1,38 +1,70 @@
-"""What the tuners share: a budget of time, and one versioned JSON file for each device and driver."""
+"""What the tuner needs of a GPU, and one versioned JSON file for each device and driver."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
-import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from .atomic_file import replacing
+from .backend import Backend, Plan
+from .dtypes import DType
 from .folders import cache_folder, make_private
+from .kernel import Kernel
+from .problem import Problem
+from .sizes import ceil_div
 
 _LARGEST_FILE = 1 << 24  # bytes; far more than any search writes
 
 _Entry = TypeVar("_Entry")
 Shape = tuple[int, int, int]
+Timer = Callable[[float], float]
+"""Runs some calls for about so many seconds, and gives the seconds that one takes."""
+_MOST_COPIES = 64
 
 
-class Turn(NamedTuple):
-    """One kind of product at one shape, and when its search should end."""
+class Rig(Protocol):
+    """A GPU under measurement. A candidate is whatever its back end needs to make a plan."""
 
+    backend: Backend
     name: str
-    shape: Shape
-    packed: bool
-    deadline: float
+    versions: dict[str, str]
+    default_kinds: Sequence[str]
+    default_shapes: Sequence[Shape]
 
-    def __str__(self) -> str:
-        return f"{self.name} {'×'.join(map(str, self.shape))}, {'packed' if self.packed else 'plain'}"
+    def holds(self, dtype: DType) -> bool:
+        """Whether a caller's arrays on this device can have the type."""
 
-    def heading(self) -> dict[str, Any]:
-        return {"dtype": self.name, "shape": list(self.shape), "packed": self.packed}
+    def check_size(self, nbytes: int) -> None:
+        """Raise if no array can be so large."""
+
+    def copies_past_cache(self, nbytes: int) -> int: ...
+
+    def record(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        """A timer that takes the calls in turn, by the device's clock, leaving the host's time out."""
+
+    def bandwidth(self) -> float:
+        """Bytes read and written in a second by a large copy."""
+
+    def candidates(self, problem: Problem, times: Mapping[Any, float]) -> Iterator[Any]:
+        """From selection's own choice on. `times` gains each one's seconds before the next is asked for."""
+
+    def kernel(self, candidate: Any) -> Kernel: ...
+    def plan(self, problem: Problem, candidate: Any) -> Plan: ...
+
+    def keep(self, problem: Problem, candidate: Any, seconds: float) -> None:
+        """Write the best so far to the tuning file."""
+
+    def describe(self, candidate: Any) -> dict[str, Any]: ...
+
+
+def copies_past(cache_bytes: int, nbytes: int) -> int:
+    """How many sets of operands to cycle through, so that none is in the cache at its next use."""
+    return max(min(ceil_div(3 * cache_bytes, max(nbytes, 1)), _MOST_COPIES), 1)
 
 
 def size_class(m: int, n: int, k: int) -> tuple[int, int, int]:
@@ -42,21 +74,6 @@ def size_class(m: int, n: int, k: int) -> tuple[int, int, int]:
         return 1 << (max(size * size, 1).bit_length() // 2)
 
     return nearest(m), nearest(n), nearest(k)
-
-
-def check_shapes(shapes: list[Shape]) -> None:
-    if min(map(min, shapes)) < 1:
-        raise ValueError(f"shapes is {shapes}; every size must be at least 1")
-
-
-def share_time(tasks: list[tuple[str, Shape, bool]], seconds: float) -> Iterator[Turn]:
-    """Each (name, shape, packed) in turn, with an equal share of the time that is left, until none is."""
-    end = time.monotonic() + seconds
-    for index, task in enumerate(tasks):
-        now = time.monotonic()
-        if now >= end:
-            return
-        yield Turn(*task, now + (end - now) / (len(tasks) - index))
 
 
 class TuningFile(Generic[_Entry]):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import re
 from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -12,8 +15,9 @@ from ..core.arrays import Array
 from ..core.errors import UnsupportedError
 from . import driver
 
-AMPERE, HOPPER = 80, 90
+AMPERE, ADA, HOPPER = 80, 89, 90
 _PACKAGES = ("triton", "torch")
+_OLDEST_TRITON = (3, 6)
 # Values of CUdevice_attribute.
 _CLOCK_KHZ, _PROCESSORS, _MEMORY_KHZ, _BUS_BITS, _CACHE_BYTES = 13, 16, 36, 37, 38
 _MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97
@@ -86,7 +90,19 @@ def choose_card(ordinal: int | None, arrays: Sequence[Array]) -> Card:
 
 @functools.cache
 def _missing_packages() -> list[str]:
-    return [name for name in _PACKAGES if find_spec(name) is None]
+    missing = [name for name in _PACKAGES if find_spec(name) is None]
+    found = triton_version()
+    if "triton" not in missing and tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRITON:
+        missing.append(f"Triton {'.'.join(map(str, _OLDEST_TRITON))} or newer, not {found}")
+    return missing
+
+
+def triton_version() -> str:
+    """Without importing it. torch's nightly builds install it under another name."""
+    for name in ("triton", "pytorch-triton"):
+        with contextlib.suppress(PackageNotFoundError):
+            return version(name)
+    return "one of unknown version"
 
 
 @functools.cache

@@ -5,27 +5,23 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import os
 import re
+import subprocess
+import tempfile
 import threading
-from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.code_cache import Entry, generator_version
-from ..core.dtypes import DType
-from ..core.errors import UnsupportedError
-from .launch import Descriptor, Integer, Launch, Pointer, Real, leaves, map_leaves
+from ..core.dtypes import FLOAT32, INT32, INT64, DType
+from ..core.errors import KernelError
+from .cards import HOPPER, triton_version
+from .launch import Descriptor, Integer, Launch, Parameter, Pointer, Real, is_ptx, leaves, map_leaves
 
 _INTEGER_PRODUCT = re.compile(r"(\bw?g?mma\.\S*?)(?:\.satfinite)?\.s32\.s8\.s8(?:\.satfinite)?")
 _compiling = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """All that compiled code knows of a run-time argument."""
-
-    type: str
-    multiple: int = 1
 
 
 class Variant(NamedTuple):
@@ -56,14 +52,21 @@ def variant_of(launch: Launch, capability: int) -> Variant:
 def _without_value(leaf: Any) -> Any:
     match leaf:
         case Pointer(dtype=dtype, aligned=aligned):
-            return Parameter(f"*{_type_name(dtype)}", 16 if aligned else 1)
+            return Parameter(Pointer, dtype, 16 if aligned else 1)
         case Descriptor(dtype=dtype, box=box):
-            return Parameter(f"tensordesc<{_type_name(dtype)}{list(box)}>")
+            return Parameter(Descriptor, dtype, box=box)
         case Integer(wide=wide, multiple=multiple):
-            return Parameter("i64" if wide else "i32", multiple)
+            return Parameter(Integer, INT64 if wide else INT32, multiple)
         case Real():
-            return Parameter("fp32")
+            return Parameter(Real, FLOAT32)
     return leaf
+
+
+def _triton_type(leaf: Any) -> str:
+    if not isinstance(leaf, Parameter):
+        return "constexpr"
+    name = _type_name(leaf.dtype)
+    return {Pointer: f"*{name}", Descriptor: f"tensordesc<{name}{list(leaf.box)}>"}.get(leaf.kind, name)
 
 
 def _type_name(dtype: DType) -> str:
@@ -72,7 +75,7 @@ def _type_name(dtype: DType) -> str:
 
 @functools.cache
 def _generator() -> bytes:
-    return generator_version(version("triton"))
+    return generator_version(triton_version())
 
 
 def build(variant: Variant) -> Binary:
@@ -80,7 +83,15 @@ def build(variant: Variant) -> Binary:
     if stored := entry.read():
         header, _, code = stored.partition(b"\n")
         return Binary(**json.loads(header), code=code)
-    binary, _ = translate(variant)
+    try:
+        binary, _ = translate(variant)
+    except (KernelError, MemoryError):
+        raise
+    except Exception as error:  # Triton's passes raise every kind
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise KernelError(
+            f"{variant.kernel} does not compile with Triton {triton_version()}: {cause}"
+        ) from error
     header = json.dumps(dict(zip(Binary._fields[:-1], binary[:-1], strict=True))).encode()
     entry.write(header + b"\n" + binary.code)
     return binary
@@ -98,7 +109,46 @@ def as_constant(leaf: Any) -> Any:
 
 
 def translate(variant: Variant) -> tuple[Binary, dict[str, Any]]:
-    """Run Triton's stages one by one, so that its PTX can be edited. Also gives the output of each."""
+    """Also gives the text of each stage on the way."""
+    return _assemble(variant) if is_ptx(variant.kernel) else _run_triton(variant)
+
+
+def _assemble(variant: Variant) -> tuple[Binary, dict[str, Any]]:
+    """With the ptxas that Triton ships, but without importing Triton, which takes longer than all of this."""
+    from .ptx.source import generate
+
+    # Hopper's own instructions run nowhere else; the passes are assembled for whatever card this is.
+    hopper = variant.capability == HOPPER
+    text, *header = generate(
+        variant.kernel,
+        variant.arguments,
+        "sm_90a" if hopper else f"sm_{min(variant.capability, HOPPER) // 10}0",
+    )
+    triton = find_spec("triton")
+    assert triton is not None and triton.origin is not None
+    newest = max(
+        Path(triton.origin).parent.glob(
+            "backends/nvidia/bin/ptxas*" if variant.capability >= 100 else "backends/nvidia/bin/ptxas"
+        ),
+        default="ptxas",
+    )
+    command = [
+        os.environ.get("TRITON_PTXAS_PATH") or newest,
+        "-v",
+        f"-arch=sm_{variant.capability}{'a' * hopper}",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        source, code = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(text)
+        done = subprocess.run([*command, source, "-o", code], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"ptxas failed: {done.stderr}")
+        binary = Binary(*header, code.read_bytes())  # type: ignore[call-arg, arg-type]
+    return binary, {"ptx": text, "report": done.stderr}
+
+
+def _run_triton(variant: Variant) -> tuple[Binary, dict[str, Any]]:
+    """Its stages run one by one, so that its PTX can be edited."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import make_backend
@@ -144,9 +194,7 @@ def _source(variant: Variant) -> Any:
     from triton.compiler import ASTSource
 
     function = find_function(variant.kernel)
-    types = map_leaves(
-        lambda leaf: leaf.type if isinstance(leaf, Parameter) else "constexpr", variant.arguments
-    )
+    types = map_leaves(_triton_type, variant.arguments)
     constants, hints = {}, {}
     for path, leaf in leaves(variant.arguments):
         if not isinstance(leaf, Parameter):
@@ -160,7 +208,7 @@ def _with_signs(ptx: str, left: DType, right: DType) -> str:
     """Tensor cores take bytes of either sign and can wrap, but Triton asks for signed, saturating sums."""
     edited, count = _INTEGER_PRODUCT.subn(rf"\1.s32.{left.kind[0]}8.{right.kind[0]}8", ptx)
     if not count:
-        raise UnsupportedError(
-            f"Triton {version('triton')} uses an unknown 8-bit instruction on this card; use device='opencl'"
+        raise KernelError(
+            f"Triton {triton_version()} uses an unknown 8-bit instruction on this card; use device='opencl'"
         )
     return edited

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..core.problem import Problem
 from ..core.rules import Mode
+from ..core.sizes import ceil_div
 from .cards import Card
-from .regions import ceil_div
-from .schedule import cut, passes
+from .images import as_pixels
+from .schedule import passes, split_k
 from .table import CudaKernel, Method
+from .tiles import Cut, cuts
+from .waves import ptx_seconds
 from .weights import K_CONTIGUOUS
 
 _PARTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128)
@@ -33,7 +37,7 @@ _OTHER_TENSOR_RATE = 0.25
 
 class Option(NamedTuple):
     seconds: float
-    parts: int
+    cut: Cut
 
 
 def cheapest(problem: Problem, kernel: CudaKernel, card: Card) -> Option:
@@ -41,17 +45,32 @@ def cheapest(problem: Problem, kernel: CudaKernel, card: Card) -> Option:
 
 
 def options(problem: Problem, kernel: CudaKernel, card: Card) -> list[Option]:
-    """Each sensible number of parts, from the fastest."""
+    """Each sensible cut, from the fastest."""
     if problem.empty:
-        return [Option(0.0, 1)]
+        return [Option(0.0, Cut())]
+    if kernel.block:
+        problem = as_pixels(problem)
+    fixed = fixed_seconds(problem, kernel, card)
+    if kernel.block:
+        return sorted(
+            Option(fixed + ptx_seconds(problem, kernel, card, cut), cut)
+            for cut in cuts(problem, kernel, card)
+        )
+    if kernel.method is Method.DEPTHWISE:  # its tiles run across the batches
+        across = replace(problem, batches=1, n=problem.batches * problem.n)
+        return [Option(fixed + product_seconds(across, kernel, card, 1, problem.k), Cut())]
+    most = max(_MOST_SPLIT_TILES * card.processors // _tiles(problem, kernel), 1)
+    splits = {split_k(problem, kernel, parts) for parts in _PARTS if parts <= most}
+    return sorted(
+        Option(fixed + product_seconds(problem, kernel, card, *each), Cut(each[0])) for each in splits
+    )
+
+
+def fixed_seconds(problem: Problem, kernel: CudaKernel, card: Card) -> float:
+    """The launch, and the passes before the product."""
     before = passes(problem, kernel, card)
     moved = before.pass_bytes + before.scratch_bytes
-    fixed = (
-        _START_SECONDS + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
-    )
-    most = max(_MOST_SPLIT_TILES * card.processors // _tiles(problem, kernel), 1)
-    cuts = {cut(problem, kernel, parts) for parts in _PARTS if parts <= most}
-    return sorted(Option(fixed + product_seconds(problem, kernel, card, *each), each[0]) for each in cuts)
+    return _START_SECONDS + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
 
 
 def _tiles(problem: Problem, kernel: CudaKernel) -> int:
@@ -70,9 +89,10 @@ def _missing_lines(problem: Problem, kernel: CudaKernel, tiles_each: int) -> flo
 def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int, steps: int) -> float:
     """The slowest of the busiest processor, the L2 cache and memory; then the sum of the parts."""
     m, n, k, tiling, speed = problem.m, problem.n, problem.k, kernel.tiling, kernel.speed
+    assert speed is not None
     tiles = parts * _tiles(problem, kernel)
     rounds, rest = divmod(ceil_div(tiles, card.processors), speed.programs)
-    rate = 1.0 if kernel.family in ("f32", "f32w") else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
+    rate = 1.0 if kernel.family.startswith("f32") else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
     effort = _BYTE_EFFORT if kernel.method is Method.DECODING and problem.b.dtype.bits == 8 else 1.0
     if kernel.family == "f32" and problem.fast_math and problem.layout == K_CONTIGUOUS:
         effort = _CONFLICT_EFFORT

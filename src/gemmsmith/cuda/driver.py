@@ -6,7 +6,13 @@ import ctypes
 import functools
 from typing import Any
 
+from ..core.errors import KernelError
+
 _OUT_OF_MEMORY = 2
+# Statuses that blame a kernel's code or its needs: an invalid value, image or PTX, no code for this card,
+# something unsupported, too many resources, and a cluster that does not fit.
+_KERNEL_AT_FAULT = {1, 200, 218, 222, 209, 801, 701, 912}
+_KERNEL_CALLS = ("cuModule", "cuFunc", "cuLaunch", "cuTensorMap")
 
 
 @functools.cache
@@ -32,7 +38,9 @@ def ask(name: str, kind: Any, *arguments: Any) -> Any:
 
 
 def failure(name: str, status: int) -> Exception:
-    kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+    kind: type[Exception] = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+    if status in _KERNEL_AT_FAULT and name.startswith(_KERNEL_CALLS):
+        kind = KernelError
     return kind(f"CUDA's {name} failed: {_explain(library(), status)}")
 
 

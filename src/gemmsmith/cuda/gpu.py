@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ..core.errors import UnsupportedError
+from ..core.errors import KernelError, UnsupportedError
 from . import driver
 from .cards import HOPPER, Card
 from .compiler import Binary, Variant, build, variant_of
@@ -141,4 +141,4 @@ def build_to_fit(variant: Variant, card: Card) -> Binary:
         binary = build(variant._replace(stages=stages))
         if binary.shared_bytes <= card.shared_bytes:
             return binary
-    raise UnsupportedError(f"this kernel needs more shared memory than {card.name} has; name a smaller tile")
+    raise KernelError(f"this kernel needs more shared memory than {card.name} has; name a smaller tile")

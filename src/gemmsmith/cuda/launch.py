@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
 from ..core.epilogue import Epilogue
+from ..core.geometry import Window
+
+VECTOR_BYTES = 16
+LARGEST_NARROW = 1 << 30  # an index below this stays within int32 when a tile is added to it
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    window: Window | None = None  # if set, the tensor is NHWC and a box is (1, 1, pixels, channels)
+    lines: int | None = None  # of the box that are really moved; code need not know
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,44 @@ class Integer:
     multiple: int = 1  # a factor that the code may rely on
 
 
+def extent(size: int, multiple: int = 1) -> Integer:
+    """A size for a kernel, which learns that it is a multiple of `multiple` if that is so."""
+    return Integer(size, size >= LARGEST_NARROW, 1 if size % multiple else multiple)
+
+
 @dataclass(frozen=True)
 class Real:
     value: float
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """All that compiled code knows of a leaf of one of the four kinds above."""
+
+    kind: type
+    dtype: DType
+    multiple: int = 1
+    box: tuple[int, ...] = ()
+
+
+class Patches(NamedTuple):
+    """The numbers of `core.images.Images`. Padding reads as the one value at `fill`, or else as 0."""
+
+    channels: Integer | int
+    taps_across: Integer | int
+    output_height: Integer
+    output_width: Integer
+    stride_down: Integer
+    stride_across: Integer
+    dilation_down: Integer
+    dilation_across: Integer
+    top: Integer
+    left: Integer
+    height: Integer
+    width: Integer
+    strides: tuple[Integer | int, ...]  # in elements, of an image, a line and a pixel
+    fill: Pointer | None
+    last: None  # see above
 
 
 class Matrix(NamedTuple):
@@ -61,6 +102,7 @@ class Matrix(NamedTuple):
     height: Integer | None = None
     width: Integer | None = None
     descriptor: Descriptor | None = None
+    patches: Patches | None = None
     batched: bool = False  # whether the descriptor has a batch axis
     transposed: bool = False  # whether it describes the transpose
 
@@ -89,7 +131,7 @@ class Target(NamedTuple):
     out: Matrix
     formula: Formula | None = None
     terms: tuple[Matrix, ...] = ()
-    scalars: tuple[Integer | Real, ...] = ()
+    scalars: tuple[Integer | Real | float, ...] = ()
     slices: int = 1  # of a tile's columns, finished one after another to save registers and shared memory
 
 
@@ -98,7 +140,7 @@ class Weights(NamedTuple):
 
     levels: Matrix
     per_word: int  # values in each element of `levels`: 1 byte, 4 bytes, or 8 nibbles in panels
-    signed: bool  # signed nibbles are stored plus 8
+    kind: str  # of their type; signed nibbles are stored plus 8
     scales: Matrix | None
     zeros: Matrix | None
     groups_per_block: int
@@ -118,12 +160,16 @@ class Tiling(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: str  # "module.function" under `kernels`
+    kernel: str  # "module.function" under `kernels`, or "ptx.function"
     arguments: tuple[Any, ...]
     programs: int
     warps: int = 4
     stages: int = 1
     signs: tuple[DType, DType] | None = None  # the true types of an 8-bit product's two sides
+
+
+def is_ptx(kernel: str) -> bool:
+    return kernel.startswith("ptx.")
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -6,7 +6,7 @@ import functools
 from typing import Any, Protocol
 
 from ..core.arrays import Array
-from ..core.dtypes import ALL, NIBBLES, UINT8, DType
+from ..core.dtypes import BY_NAME, NIBBLES, UINT8, DType
 from ..core.errors import UnsupportedError
 
 
@@ -30,7 +30,7 @@ class Torch:
         self._torch: Any = torch
         self._torch.cuda.init()
         self._device = torch.device("cuda", ordinal)
-        self._types = {dtype: getattr(torch, _held_as(dtype).name) for dtype in ALL}
+        self._types = {dtype: getattr(torch, _held_as(dtype).name) for dtype in BY_NAME.values()}
         # The public `current_stream` builds an object each time, which takes longer than a launch.
         self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, ordinal)
 

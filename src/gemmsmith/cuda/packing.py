@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from ..core.arrays import Array, Spec, host_array
-from ..core.dtypes import BYTES, FLOAT32, FLOATS, NIBBLES, UINT8
+from ..core.dtypes import BYTES, FLOAT8, FLOAT32, FLOATS, NIBBLES, UINT8
 from ..core.errors import UnsupportedError
+from ..core.passes import packs_column_sums
 from ..core.quantized import Operand
+from .launch import VECTOR_BYTES
 from .libraries import address_of
 from .memory import Memory
 from .plan import require_aligned
-from .regions import VECTOR_BYTES
 from .steps import Steps, lift_of
 from .weights import K_CONTIGUOUS, N_CONTIGUOUS, Layout, PackedWeights
 
 
 def pack(memory: Memory, b: Operand, fast_math: bool) -> PackedWeights:
     dtype = b.spec.dtype
-    if dtype not in FLOATS | BYTES | NIBBLES:
+    if dtype not in FLOATS | BYTES | NIBBLES | {FLOAT8}:
         raise UnsupportedError(
             f"b is {dtype}, which no CUDA kernel takes; pass b as float32, or use device='cpu'"
         )
@@ -32,7 +33,7 @@ def pack(memory: Memory, b: Operand, fast_math: bool) -> PackedWeights:
         steps.copy(source, layout.rows())
     else:
         steps.pack_nibbles(source, lift, layout.words())
-    if not dtype.is_float and not layout.block:
+    if packs_column_sums(dtype, layout.block):
         sums = steps.sum_rows(source, layout.column_sums(), lift)
         sizes[sums.buffer] = sums.nbytes
     buffers = {name: memory.empty(Spec((size,), (1,), UINT8), plain) for name, size in sizes.items()}

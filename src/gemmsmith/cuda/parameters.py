@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from ctypes import c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from ..core.images import window_corners
 from . import driver
 from .compiler import Binary
 from .launch import Descriptor, Integer, Pointer, Real, leaves
@@ -24,6 +25,16 @@ class _TensorMap:
         self._address = c_void_p()
         rank = len(descriptor.shape)
         strides = [stride * descriptor.dtype.itemsize for stride in descriptor.strides[:-1]]
+        *planes, lines, line = encoding["block_size"]
+        box = [*planes, descriptor.lines or lines, line]
+        self._encode = driver.library().cuTensorMapEncodeTiled
+        extent: tuple[Any, ...] = (c_uint32 * rank)(*reversed(box)), (c_uint32 * rank)(*[1] * rank)
+        if window := descriptor.window:
+            self._encode = driver.library().cuTensorMapEncodeIm2col
+            corners = (
+                (c_int32 * 2)(*reversed(corner)) for corner in window_corners(window, descriptor.shape)
+            )
+            extent = (*corners, box[3], box[2], (c_uint32 * rank)(1, *reversed(window.stride), 1))
         self._arguments = (
             c_void_p(self.place),
             _DRIVER_TYPES.get(encoding["elem_type"], encoding["elem_type"]),
@@ -31,21 +42,19 @@ class _TensorMap:
             self._address,
             (c_uint64 * rank)(*reversed(descriptor.shape)),
             (c_uint64 * rank)(*reversed(strides)),
-            (c_uint32 * rank)(*reversed(encoding["block_size"])),
-            (c_uint32 * rank)(*[1] * rank),
+            *extent,
             _NO_INTERLEAVE,
             encoding["swizzle"],
             _PROMOTE_128_BYTES,
             _FILL_WITH_ZEROS,
         )
-        self._encode = driver.library().cuTensorMapEncodeTiled
 
     def _point_at(self, address: int) -> None:
         if address != self._address.value:
             self._address.value = address
             if status := self._encode(*self._arguments):
                 self._address.value = None
-                raise driver.failure("cuTensorMapEncodeTiled", status)
+                raise driver.failure(self._encode.__name__, status)
 
     value = property(fset=_point_at)  # so that it is set just as a pointer is
 

@@ -10,18 +10,19 @@ from ..core.dtypes import UINT8, DType
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from .gpu import Runner
+from .launch import VECTOR_BYTES
 from .libraries import address_of
 from .memory import Memory
-from .regions import VECTOR_BYTES
 from .schedule import schedule
 from .steps import SCRATCH
 from .table import CudaKernel
+from .tiles import Cut
 from .weights import Layout, PackedWeights
 
 
 class CudaPlan:
-    def __init__(self, memory: Memory, problem: Problem, kernel: CudaKernel, parts: int) -> None:
-        self._memory, self._problem, self._kernel, self._parts = memory, problem, kernel, parts
+    def __init__(self, memory: Memory, problem: Problem, kernel: CudaKernel, cut: Cut) -> None:
+        self._memory, self._problem, self._kernel, self._cut = memory, problem, kernel, cut
         # Alignment belongs to an address, not to the problem, so each pattern of it has its own code.
         self._programs: dict[frozenset[str], tuple[Runner, int]] = {}
         self._blocks: tuple[Hashable, dict[str, Array]] = None, {}
@@ -54,7 +55,7 @@ class CudaPlan:
 
     def _build(self, misaligned: frozenset[str]) -> tuple[Runner, int]:
         gpu = self._memory.gpu
-        steps = schedule(self._problem, self._kernel, gpu.card, self._parts, misaligned)
+        steps = schedule(self._problem, self._kernel, gpu.card, self._cut, misaligned)
         self._programs[misaligned] = program = gpu.load(steps.launches), steps.scratch_bytes
         return program
 

@@ -6,25 +6,13 @@ from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
 from ..core.geometry import Access, Walk
-from .launch import Descriptor, Integer, Matrix, Pointer
+from ..core.images import Images
+from ..core.sizes import round_up
+from .images import copy_engine_takes, image_descriptor, patches
+from .launch import LARGEST_NARROW, VECTOR_BYTES, Descriptor, Integer, Matrix, Pointer, extent
 
-VECTOR_BYTES = 16
 _PITCH_BYTES = 128  # one cache line
-_LARGEST_NARROW = 1 << 30  # an index below this stays within int32 when a tile is added to it
 _LARGEST_BOX_STRIDE = 1 << 40
-
-
-def ceil_div(size: int, unit: int) -> int:
-    return -(-size // unit)
-
-
-def round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
-
-
-def extent(size: int, multiple: int = 1) -> Integer:
-    """A size for a kernel, which learns that it is a multiple of `multiple` if that is so."""
-    return Integer(size, size >= _LARGEST_NARROW, 1 if size % multiple else multiple)
 
 
 class Region(NamedTuple):
@@ -37,6 +25,7 @@ class Region(NamedTuple):
     aligned: bool = True
     offset: int = 0
     fixed: bool = False  # a layout of our own, whose inner axes never change and so are compiled in
+    images: Images | None = None  # if set, the rows are its patches
 
     @staticmethod
     def pitched(buffer: str, dtype: DType, batches: int, height: int, width: int) -> Region:
@@ -67,6 +56,12 @@ class Region(NamedTuple):
         access = Access(batch, Walk.over([(self.width, step)]), step_down)
         return self._replace(access=access, height=self.width, width=self.height)
 
+    def across_batches(self) -> Region:
+        """One matrix whose columns are those of every batch in turn, for a region in which they follow on."""
+        batch, rows, step = self.access
+        step = batch.stride if self.width == 1 else step
+        return self._replace(access=Access(Walk(), rows, step), batches=1, width=self.batches * self.width)
+
     @property
     def has_vector_rows(self) -> bool:
         """Whether every row is contiguous and starts at a multiple of 16 bytes."""
@@ -80,6 +75,8 @@ class Region(NamedTuple):
 
     @property
     def fits_a_descriptor(self) -> bool:
+        if self.images:
+            return self.aligned and copy_engine_takes(self.images)
         batch, rows, _ = self.access
         walks = (batch, rows) if batch.varies else (rows,)
         strides = [stride for walk in walks for _, stride in walk.axes]
@@ -87,7 +84,7 @@ class Region(NamedTuple):
             self.has_vector_rows
             and all(len(walk.axes) <= 1 for walk in walks)
             and all(self.width * self.dtype.itemsize <= stride < _LARGEST_BOX_STRIDE for stride in strides)
-            and max(self.batches, self.height, self.width) < _LARGEST_NARROW
+            and max(self.batches, self.height, self.width) < LARGEST_NARROW
         )
 
     def matrix(self) -> Matrix:
@@ -121,10 +118,16 @@ class Region(NamedTuple):
             (step // size if self.fixed else stride(step)) if step else None,
             extent(self.height, lanes if rows.stride == size else 1),
             extent(self.width, lanes if step == size else 1),
+            patches=self.images and patches(self.images),
         )
 
     def boxed(self, rows: int, columns: int) -> Matrix:
         """The argument for the copy engine, where this region or its transpose fits a descriptor."""
+        if self.images:
+            return Matrix(
+                descriptor=image_descriptor(self.images, self.buffer, rows, columns),
+                patches=patches(self.images),
+            )
         transposed = not self.fits_a_descriptor
         stored = self.transposed() if transposed else self
         size, batched = self.dtype.itemsize, self.access.batch.varies

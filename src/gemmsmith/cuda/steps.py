@@ -7,9 +7,11 @@ from typing import Any
 from ..core.dtypes import FLOAT32, INT32, INT64, NIBBLES, UINT4, UINT8, DType
 from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
+from ..core.sizes import ceil_div, round_up
 from .cards import HOPPER, Card
-from .launch import Integer, Launch, Tiling, Weights, Work
-from .regions import Region, ceil_div, extent, round_up
+from .launch import VECTOR_BYTES, Integer, Launch, Tiling, Weights, Work, extent
+from .ptx.passes import THREADS
+from .regions import Region
 
 SCRATCH = "scratch"
 _SCRATCH_ALIGNMENT = 256
@@ -59,13 +61,26 @@ class Steps:
             self.launches.append(Launch(kernel, (*arguments, self._overlapped), programs, **settings))
 
     def copy(self, source: Region, copy: Region, zeros: Region | None = None) -> Region:
-        tile = _tile_for(copy, _tile_for(source, _ALONG_ROWS))
-        self._pass("copy_tiles", source, (zeros and zeros.matrix(), copy.matrix()), grid(copy, *tile), tile)
+        """`copy`, or its transpose, has whole vectors."""
+        read, written = (source, copy) if copy.has_whole_vectors else (source.transposed(), copy.transposed())
+        across, vectors = _lies_across(read), written.width * written.dtype.itemsize // VECTOR_BYTES
+        threads = written.batches * written.height * round_up(vectors, 2 if across else 1)
+        self._read(source)
+        arguments = (
+            read.matrix(),
+            zeros and zeros.matrix(),
+            written.matrix(),
+            Integer(written.batches, True),
+            across,
+        )
+        self.add("ptx.copy", arguments, ceil_div(threads, THREADS))
         return copy
 
     def sum_rows(self, source: Region, sums: Region, lift: int | None = None) -> Region:
-        tile = _tile_for(source, _WHOLE_ROWS)
-        self._pass("sum_rows", source, (lift, sums.matrix()), grid(sums, tile[0], None), tile)
+        lines = 32 if _lies_across(source) else 4
+        self._read(source)
+        arguments = source.matrix(), lift, sums.matrix(), Integer(sums.batches, True), lines
+        self.add("ptx.sum_rows", arguments, ceil_div(sums.batches * source.height, lines))
         return sums
 
     def pack_nibbles(self, source: Region, lift: int, words: Region) -> None:
@@ -101,10 +116,17 @@ class Steps:
     def _pass(
         self, kernel: str, source: Region, rest: tuple[Any, ...], work: Work, tile: tuple[int, int]
     ) -> None:
-        self.pass_bytes += source.batches * source.height * source.width * source.dtype.itemsize
+        self._read(source)
         self.add(f"passes.{kernel}", (source.matrix(), *rest, work, *tile), work.tiles.value)
+
+    def _read(self, source: Region) -> None:
+        self.pass_bytes += source.batches * source.height * source.width * source.dtype.itemsize
+
+
+def _lies_across(source: Region) -> bool:
+    """Whether its columns are contiguous, and not its rows."""
+    return source.access.rows.stride == source.dtype.itemsize and source.width > 1
 
 
 def _tile_for(source: Region, usual: tuple[int, int]) -> tuple[int, int]:
-    """A source whose columns are contiguous, and not its rows, needs a tall tile."""
-    return _ACROSS_ROWS if source.access.rows.stride == source.dtype.itemsize and source.width > 1 else usual
+    return _ACROSS_ROWS if _lies_across(source) else usual

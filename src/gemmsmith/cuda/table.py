@@ -6,18 +6,29 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.dtypes import BFLOAT16, BYTES, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
+from ..core.dtypes import BFLOAT16, BYTES, FLOAT8, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
+from ..core.images import Images
 from ..core.kernel import FORMULA, Capability, Kernel, Requirement, Types
+from ..core.passes import WHOLE_K
 from ..core.problem import Problem
 from ..core.rules import Mode
-from .cards import HOPPER, Card
+from .cards import ADA, HOPPER, Card
+from .images import copy_engine_takes
 from .launch import Tiling
+from .ptx.block import LINE_BYTES, Block
 
 
 class Method(enum.Enum):
+    WGMMA = "wgmma"  # PTX for Hopper, in which warpgroups share a tile
+    PINGPONG = "pingpong"  # the same, with two that take tiles in turn
     PERSISTENT = "persistent"  # Hopper's copy engine moves the tiles
     MASKED = "masked"  # pointers and masks, for any card and any strides
     DECODING = "decoding"  # quantised weights are widened in registers
+    DEPTHWISE = "depthwise"  # a convolution's thin groups, side by side
+
+    @property
+    def uses_descriptors(self) -> bool:
+        return self in (Method.WGMMA, Method.PINGPONG, Method.PERSISTENT)
 
 
 class Speed(NamedTuple):
@@ -35,7 +46,8 @@ class CudaKernel(Kernel):
     family: str
     tiling: Tiling
     operand_bytes: int
-    speed: Speed
+    speed: Speed | None = None  # of a Triton kernel
+    block: Block | None = None  # of a PTX kernel, at its widest
 
 
 def _types(mode: Mode, a: frozenset[DType], b: frozenset[DType], fast_math: bool = False) -> Types:
@@ -43,14 +55,16 @@ def _types(mode: Mode, a: frozenset[DType], b: frozenset[DType], fast_math: bool
 
 
 _F16, _BF16 = frozenset({FLOAT16}), frozenset({BFLOAT16})
+_E4M3 = frozenset({FLOAT8})
 _HALVES, _QUANTISED = _F16 | _BF16, BYTES | NIBBLES
-_COMMON = FORMULA | {Capability.PLAIN_B, Capability.PACKED_B}
+_COMMON = FORMULA | {Capability.PLAIN_B, Capability.PACKED_B, Capability.INDIRECT}
 _EXACT = _COMMON | {Capability.ZERO_POINTS, Capability.WIDE_SUMS, Capability.QUANTIZE_ROWS}
 _WEIGHTS = _COMMON | {Capability.ZERO_POINTS, Capability.BLOCK_SCALES}
 _BLOCKS = _WEIGHTS | {Capability.QUANTIZE_ROWS, Capability.QUANTIZE_BLOCKS}
 
 # For each family: the bytes of an operand as it is multiplied, its capabilities and its types.
-# f16 stands for bfloat16 too, s8 for either sign, w for quantised weights, and b for sums in blocks.
+# f16 stands for bfloat16 too, s8 for either sign, w for quantised weights, b for sums in blocks,
+# and e4m3 for float8.
 _FAMILIES: dict[str, tuple[int, frozenset[Capability], tuple[Types, ...]]] = {
     "f16": (2, _COMMON, (_types(Mode.FLOAT, _F16, _F16), _types(Mode.FLOAT, _BF16, _BF16))),
     "tf32": (4, _COMMON, (_types(Mode.FLOAT, FLOATS, FLOATS, fast_math=True),)),
@@ -59,12 +73,18 @@ _FAMILIES: dict[str, tuple[int, frozenset[Capability], tuple[Types, ...]]] = {
     "s8w4": (1, _EXACT, (_types(Mode.EXACT, BYTES | FLOATS, NIBBLES),)),
     "f16w": (2, _WEIGHTS, (_types(Mode.WEIGHTS, _HALVES, _QUANTISED),)),
     "f32w": (4, _WEIGHTS, (_types(Mode.WEIGHTS, FLOATS, _QUANTISED),)),
+    "e4m3": (1, _COMMON, (_types(Mode.BLOCKS, _E4M3, _E4M3),)),
+    "e4m3fast": (1, _COMMON, (_types(Mode.BLOCKS, _E4M3, _E4M3, fast_math=True),)),
+    "f16we4m3": (2, _COMMON | {Capability.BLOCK_SCALES}, (_types(Mode.WEIGHTS, _HALVES, _E4M3),)),
+    "f32we4m3": (4, _COMMON | {Capability.BLOCK_SCALES}, (_types(Mode.WEIGHTS, FLOATS, _E4M3),)),
     "s8b": (2, _BLOCKS, (_types(Mode.BLOCKS, BYTES | FLOATS, _QUANTISED),)),
 }
 
 
 def _whole_elements(problem: Problem) -> bool:
     sides = [problem.a, problem.out, *problem.terms.values(), *([] if problem.packed else [problem.b])]
+    if problem.image and any(stride % problem.a.dtype.itemsize for stride in problem.image.strides):
+        return False
     return not any(
         stride % dtype.itemsize
         for dtype, (batch, rows, step), _ in sides
@@ -83,6 +103,31 @@ _FOR_DESCRIPTORS = (
 )
 
 
+def _groups_follow_on(problem: Problem) -> bool:
+    """Whether the result and the terms are each one matrix across the groups. Row sums are not."""
+    sides = (side.access for side in (problem.out, *problem.terms.values()))
+    follow = problem.n == 1 or (
+        not problem.b_shifted and all(batch.stride == problem.n * step for batch, _, step in sides)
+    )
+    return follow or problem.batches == 1
+
+
+_REQUIREMENTS = {
+    Method.PERSISTENT: _FOR_DESCRIPTORS,
+    Method.DEPTHWISE: (
+        WHOLE_K,
+        Requirement(
+            "batches that lie side by side in the result, each of one column if b has zero points",
+            _groups_follow_on,
+        ),
+    ),
+}
+_LACKS = {
+    Method.PERSISTENT: {Capability.INDIRECT},
+    Method.DEPTHWISE: {Capability.QUANTIZE_ROWS},
+}
+
+
 def _row(method: Method, family: str, tiling: Tiling, speed: Speed, suffix: str = "") -> CudaKernel:
     operand_bytes, capabilities, types = _FAMILIES[family]
     tiling = tiling._replace(precision="tf32" if family == "tf32" else "ieee", per_group=family == "s8b")
@@ -90,8 +135,8 @@ def _row(method: Method, family: str, tiling: Tiling, speed: Speed, suffix: str 
     return CudaKernel(
         name=f"cuda_{method.value}_{family}_{'x'.join(map(str, tile))}{suffix}",
         types=types,
-        capabilities=capabilities,
-        requirements=_ALWAYS + (_FOR_DESCRIPTORS if method is Method.PERSISTENT else ()),
+        capabilities=capabilities - _LACKS.get(method, set()),
+        requirements=_ALWAYS + _REQUIREMENTS.get(method, ()),
         tile=tile,
         method=method,
         family=family,
@@ -101,11 +146,58 @@ def _row(method: Method, family: str, tiling: Tiling, speed: Speed, suffix: str 
     )
 
 
-_PERSISTENT, _MASKED, _DECODING = Method
+def _copy_engine_takes_window(problem: Problem) -> bool:
+    images = Images.of(problem)
+    return images is None or (
+        copy_engine_takes(images) and problem.batches == 1 and not problem.quantize_input
+    )
+
+
+def _ptx_row(family: str, block: Block) -> CudaKernel:
+    method = Method.PINGPONG if block.teams > 1 else Method.WGMMA
+    operand_bytes, capabilities, types = _FAMILIES[family]
+    if family == "tf32":  # wgmma reads its operands as they lie
+        types = (_types(Mode.FLOAT, frozenset({FLOAT32}), frozenset({FLOAT32}), fast_math=True),)
+    tile = block.rows, block.columns, LINE_BYTES // operand_bytes
+    window = Requirement(
+        "images of one group, whose channels are whole vectors and whose padding is 0",
+        _copy_engine_takes_window,
+    )
+    return CudaKernel(
+        name=f"cuda_{method.value}_{family}_{'x'.join(map(str, tile))}",
+        types=types,
+        capabilities=capabilities,
+        requirements=(*_ALWAYS, *_FOR_DESCRIPTORS, WHOLE_K, window),
+        tile=tile,
+        method=method,
+        family=family,
+        tiling=Tiling(*tile, precision="tf32"),
+        operand_bytes=operand_bytes,
+        block=block,
+    )
+
+
+# Rows, the most columns, warpgroups and teams. A thread has registers for 192 sums.
+_BLOCKS_OF_PTX = (
+    Block(64, 256, 1),
+    Block(128, 256, 2),
+    Block(256, 192, 2),
+    Block(64, 256, 2, 2),
+    Block(128, 192, 2, 2),
+    Block(192, 128, 2, 2),
+)
+_PERSISTENT, _MASKED, _DECODING = Method.PERSISTENT, Method.MASKED, Method.DECODING
 # A tiling starts with rows, columns, depth, warps and stages. Two programs on a processor let one finish a
 # tile while the other multiplies, which 8-bit products need most, since Triton waits for each of their steps.
 # Where a family of quantised weights is not decoded in registers, a pass decodes them into scratch.
 TABLE = (
+    *(_ptx_row(family, block) for family in ("f16", "s8", "tf32", "e4m3fast") for block in _BLOCKS_OF_PTX),
+    # Tensor cores sum float8 products in about 14 bits, so these keep a second set of sums in true float32.
+    *(
+        _ptx_row("e4m3", Block(*shape, promoted=True))
+        for shape in ((64, 192, 1), (128, 192, 2), (256, 128, 2))
+    ),
+    *(_ptx_row(family, Block(128, 256, 2)) for family in ("f16w", "f16we4m3")),
     _row(_PERSISTENT, "f16", Tiling(128, 256, 64, 8, 4, resident=1), Speed(1180, 1180, 4270, 1)),
     _row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 3, resident=2), Speed(850, 540, 2380, 2)),
     _row(_PERSISTENT, "f16", Tiling(128, 128, 64, 4, 6), Speed(550, 550, 4490, 1), "_deep"),
@@ -143,8 +235,16 @@ TABLE = (
     _row(_PERSISTENT, "f16w", Tiling(128, 256, 64, 8, 4, resident=1), Speed(1180, 1180, 4270, 1)),
     _row(_DECODING, "f32w", Tiling(4, 128, 32, 4, 3), Speed(980, 620, 970, 2)),
     _row(_MASKED, "f32w", Tiling(64, 64, 32, 4, 3), Speed(2080, 1540, 3570, 2)),
+    _row(_DECODING, "f16we4m3", Tiling(16, 64, 128, 4, 4), Speed(540, 380, 800, 4)),
+    _row(_DECODING, "f16we4m3", Tiling(64, 128, 64, 4, 4), Speed(690, 520, 2630, 4)),
+    _row(_DECODING, "f32we4m3", Tiling(4, 128, 32, 4, 3), Speed(980, 620, 970, 2)),
+    _row(_MASKED, "f32we4m3", Tiling(64, 64, 32, 4, 3), Speed(2080, 1540, 3570, 2)),
     _row(_DECODING, "s8w4", Tiling(16, 64, 128, 4, 4), Speed(1110, 810, 1890, 2)),
     _row(_DECODING, "s8w4", Tiling(128, 128, 128, 8, 3), Speed(2620, 2620, 2780, 1)),
+    *(
+        _row(Method.DEPTHWISE, family, Tiling(32, 32, 1), Speed(300, 60, 1500, 8))
+        for family in ("f32", "f32w", "s8")
+    ),
     _row(_DECODING, "s8b", Tiling(16, 128, 32, 4, 6), Speed(430, 290, 6080, 6)),
     _row(_DECODING, "s8b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
 )
@@ -152,5 +252,8 @@ TABLE = (
 
 def kernels_for(card: Card) -> tuple[CudaKernel, ...]:
     return tuple(
-        kernel for kernel in TABLE if kernel.method is not Method.PERSISTENT or card.capability == HOPPER
+        kernel
+        for kernel in TABLE
+        if (card.capability == HOPPER or not kernel.method.uses_descriptors)
+        and (card.capability >= ADA or "e4m3" not in kernel.family)
     )

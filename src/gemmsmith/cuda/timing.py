@@ -7,29 +7,28 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from ..core.sizes import ceil_div
+from ..core.tuning import Timer
 
-from .cards import Card
-from .regions import ceil_div
-
-_MOST_COPIES = 64
+_COPY_BYTES = 1 << 28
 # A graph holds this many calls or lasts this long, so that the pause between replays counts for little.
 _FEWEST_CALLS, _LONG_SECONDS = 16, 0.004
 
 
-def copies_past_cache(card: Card, nbytes: int) -> int:
-    """How many sets of operands of this size to cycle through, so that none is in L2 at its next use."""
-    return min(ceil_div(3 * card.cache_bytes, max(nbytes, 1)), _MOST_COPIES)
-
-
 class Stopwatch:
-    def __init__(self, card: Card) -> None:
-        self._cuda: Any = torch.cuda
-        self._stream = self._cuda.Stream(card.ordinal)
+    def __init__(self, ordinal: int) -> None:
+        import torch
 
-    def record(self, calls: Sequence[Callable[[], object]]) -> Recording:
+        self._torch: Any = torch
+        self._stream = self._torch.cuda.Stream(ordinal)
+
+    def bandwidth(self) -> float:
+        source = self._torch.empty(_COPY_BYTES, dtype=self._torch.uint8, device=self._stream.device)
+        return 2 * _COPY_BYTES / self.record([source.clone])(0.02)
+
+    def record(self, calls: Sequence[Callable[[], object]]) -> Timer:
         """Warm the calls up and put them in a CUDA graph, whose replay leaves the host's cost out."""
-        cuda = self._cuda
+        cuda = self._torch.cuda
         cuda.synchronize(self._stream.device)
         cuda.empty_cache()  # the memory of earlier graphs, which cannot be reclaimed during a capture
         graph = cuda.CUDAGraph()
@@ -47,20 +46,20 @@ class Stopwatch:
                     call()
             finally:
                 graph.capture_end()
-        return Recording(graph, self._stream, rounds * len(calls))
+        return _Recording(cuda, graph, self._stream, calls, rounds).seconds
 
 
-class Recording:
-    def __init__(self, graph: Any, stream: Any, calls: int) -> None:
-        self._graph, self._stream, self._calls = graph, stream, calls
+class _Recording:
+    def __init__(self, cuda: Any, graph: Any, stream: Any, calls: Sequence[object], rounds: int) -> None:
+        self._cuda, self._graph, self._stream, self._rounds = cuda, graph, stream, rounds
+        self._calls = calls  # a graph does not keep their operands alive
         self._replay_seconds = self._time(1)
 
     def seconds(self, duration: float) -> float:
-        """The time of one call, between device events about `duration` seconds apart."""
-        return self._time(math.ceil(duration / self._replay_seconds)) / self._calls
+        return self._time(math.ceil(duration / self._replay_seconds)) / self._rounds / len(self._calls)
 
     def _time(self, replays: int) -> float:
-        cuda: Any = torch.cuda
+        cuda = self._cuda
         start, end = (cuda.Event(enable_timing=True) for _ in range(2))
         with cuda.stream(self._stream):
             self._graph.replay()  # keeps the card busy while the host enqueues the rest

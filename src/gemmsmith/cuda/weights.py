@@ -19,7 +19,8 @@ from ..core.arrays import Array, host_array
 from ..core.dtypes import FLOAT32, INT8, INT32, NIBBLES, UINT8, DType
 from ..core.geometry import Access, Frame, Walk
 from ..core.quantized import BLOCK_UNIT, Operand, Scaling
-from .regions import Region, ceil_div, round_up
+from ..core.sizes import ceil_div, round_up
+from .regions import Region
 from .steps import lift_of, sums_region
 
 PANEL = 16

@@ -6,10 +6,20 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from ..core.dtypes import DType
-from .layout import VECTOR_PANELS, WORD_PANELS, Layout
+from .layout import ROWS, VECTOR_PANELS, WORD_PANELS, Layout
 from .profile import Profile
 
-Method = Literal["native", "reshaped_rhs", "reshaped", "reshaped_local", "gemv", "mmul_arm", "mmul_ptx"]
+Method = Literal[
+    "native",
+    "reshaped_rhs",
+    "reshaped",
+    "reshaped_local",
+    "gemv",
+    "gemv_ptx",
+    "mmul_arm",
+    "mmul_ptx",
+    "depthwise",
+]
 # What is multiplied. f32 takes every float type and sums in float32; f16 and tf32 are for tensor cores.
 Arithmetic = Literal["f32", "f16", "tf32", "s8"]
 
@@ -61,12 +71,21 @@ class Config:
             "m0 and n0 up to 16, and k0 up to 32": 1 <= self.m0 <= 16 and self.n0 <= 16 and self.k0 <= 32,
             "1 to 8 stages": 1 <= self.stages <= 8,
             "tensor cores for f16 and tf32, and not for f32": self.arithmetic == "s8"
-            or (method == "mmul_ptx") == (self.arithmetic != "f32"),
-            "a matrix instruction to emulate": not self.emulated or method.startswith("mmul"),
-            "one slice, unless it is a gemv": method == "gemv" or self.slices == 1,
+            or method.endswith("ptx") == (self.arithmetic != "f32"),
+            "a matrix instruction to emulate": not self.emulated
+            or method.startswith("mmul")
+            or method == "gemv_ptx",
+            "one slice, unless it is a gemv": method.startswith("gemv") or self.slices == 1,
         }
         if method == "gemv":
             rules["one row of work items"] = self.group_m == 1
+        elif method == "gemv_ptx":
+            warps = self.m0 in (1, 2, 4, 8) and (self.group_m, self.group_n, self.slices % 4) == (1, 8, 0)
+            rules["whole warps, on 16-bit floats and within a panel"] = (
+                warps and self.arithmetic == "f16" and self.n0 in (2, 4)
+            )
+        elif method == "depthwise":
+            rules["one column for each work item"] = self.n0 == self.group_m == 1
         elif self.staged:
             rules["two stages or more, of 8 words or more"] = self.stages >= 2 and self.k0 >= 8
             rules["whole panels"] = self.tile_m % 32 == self.tile_n % 32 == 0
@@ -114,6 +133,8 @@ class Config:
     def local_bytes(self) -> int:
         if self.method == "gemv":
             return 4 * self.slices * self.m0 * self.tile_n
+        if self.method == "gemv_ptx":
+            return 8 * self.slices * self.tile_n + 24 * self.items * self.emulated
         if not self.staged:
             return 8 * self.items if self.emulated else 0
         stages = 4 * self.stages * self.k0 * (self.tile_m + self.tile_n)
@@ -123,7 +144,9 @@ class Config:
         return max(stages + fragments, 2 * self.items * (4 * self.n0 + 8))  # the latter for leaving sums
 
     def runs_on(self, profile: Profile) -> bool:
-        instruction = {"mmul_ptx": profile.tensor_cores, "mmul_arm": profile.arm_matrix_multiply}
+        instruction = dict.fromkeys(("mmul_ptx", "gemv_ptx"), profile.tensor_cores) | {
+            "mmul_arm": profile.arm_matrix_multiply
+        }
         return (
             instruction.get(self.method, True) != self.emulated
             and self.items <= profile.largest_group
@@ -141,8 +164,10 @@ class Config:
 
     def b_layout(self, dtype: DType) -> Layout:
         """What `b` is reshaped to for this kernel, if it needs to be."""
-        if self.method in ("native", "gemv", "mmul_ptx"):
+        if self.method in ("native", "gemv", "gemv_ptx", "mmul_ptx"):
             return VECTOR_PANELS
+        if self.method == "depthwise":
+            return ROWS
         if self.method == "reshaped_local":
             return WORD_PANELS
         words = self.k0 * dtype.bits // 32

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..core.dtypes import INT64
+from ..core.passes import passes_for
 from ..core.problem import Problem
+from ..core.sizes import ceil_div
 from .config import Config
-from .layout import divide_up
 from .profile import Kind, Profile
-from .recipe import Recipe, Starts, fitted, multiplied_types, part_depth, tile_count
+from .recipe import Recipe, Starts, fitted, group_count, multiplied_types, part_depth
 
 
 class Costs(NamedTuple):
@@ -56,8 +56,8 @@ _COSTS: dict[Kind, Costs] = {
     "mobile": _DESKTOP._replace(launch=2e-5, cached_byte=2.0, operand=_WITHOUT_LOCAL_MEMORY),
     "cpu": _DESKTOP._replace(launch=2e-5, latency=0.0, cached_byte=0.5, operand=_WITHOUT_LOCAL_MEMORY),
 }
+_WIDENING_WORK, _GATHERING_WORK = 2.5, 12.0  # for each weight of a gemv_ptx, and each tap of a depthwise
 _UNIT_REGISTERS = 1 << 16
-_LONGEST_EXACT_PART = 32768  # 255 · 255 times this is still an int32
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _SHORTEST_PART = 128
 
@@ -70,7 +70,9 @@ def estimate(problem: Problem, config: Config, profile: Profile) -> float:
 
 def best_parts(problem: Problem, config: Config, profile: Profile) -> int:
     """Into how many parts to cut K: enough to keep int32 sums exact, and more if units would stand idle."""
-    fewest = max(divide_up(problem.k, _LONGEST_EXACT_PART), 1) if problem.epilogue.total is INT64 else 1
+    fewest = passes_for(problem).fewest_parts
+    if config.method == "depthwise":
+        return fewest
     part_bytes = max(4 * problem.batches * problem.m * (problem.n + 3), 1)
     most = min(problem.k // _SHORTEST_PART, profile.largest_buffer // part_bytes)
     counts = [fewest, *(parts for parts in _PARTS if fewest < parts <= most)]
@@ -94,11 +96,13 @@ def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> 
     costs = _COSTS[profile.kind]
     a_size, b_size = (dtype.bits / 8 for dtype in multiplied_types(problem, config))
     depth = min(part_depth(problem.k, parts), problem.k)
-    parts = divide_up(problem.k, depth) if depth else 1
-    groups = parts * tile_count(problem, config.tile_m, config.tile_n)
-    per_unit = divide_up(groups, profile.units)
+    parts = ceil_div(problem.k, depth) if depth else 1
+    groups = parts * group_count(problem, config)
+    per_unit = ceil_div(groups, profile.units)
     trip = config.k0 * (int(4 / b_size) if config.staged else config.slices)
-    trips = divide_up(depth, trip)
+    if config.method == "gemv_ptx":
+        trip = config.slices * int(16 / b_size)
+    trips = ceil_div(depth, trip)
     results = problem.batches * problem.m * problem.n
 
     tile = config.tile_m * config.tile_n
@@ -110,7 +114,7 @@ def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> 
     )
     reading = problem.batches * problem.k * (problem.m * a_size + problem.n * b_size) / profile.bandwidth
     resident = max(_UNIT_REGISTERS // (config.items * (3 * config.m0 * config.n0 // 2 + 40)), 1)
-    waiting = divide_up(per_unit, resident) * (2 + trips / config.stages) * costs.latency
+    waiting = ceil_div(per_unit, resident) * (2 + trips / config.stages) * costs.latency
     finishing = per_unit * (tile * costs.result + config.items * costs.item) / profile.rate
     joining = _streaming(8 * parts * results, profile) if parts > 1 else 0.0
     return costs.launch + math.hypot(computing, max(fetching, reading), waiting) + finishing + joining
@@ -120,6 +124,10 @@ def _work(config: Config, profile: Profile, size: float) -> float:
     """Of one multiply-add, with its share of the operands' way to the work item."""
     costs = _COSTS[profile.kind]
     speed = 1.0
+    if config.method == "gemv_ptx":
+        return _WIDENING_WORK / config.m0
+    if config.method == "depthwise":
+        return _GATHERING_WORK
     if config.method == "mmul_ptx":
         speed = costs.tensor_speed * 4 / size
     elif config.arithmetic == "s8":

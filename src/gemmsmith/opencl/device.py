@@ -13,6 +13,7 @@ from ..core.arrays import Array, Spec, dense_strides
 from ..core.backend import Purpose
 from ..core.dtypes import BYTES, FLOATS, NIBBLES
 from ..core.errors import UnsupportedError
+from ..core.fallback import Failures
 from ..core.kernel import Kernel, needs, objections
 from ..core.options import Options
 from ..core.problem import Problem, describe
@@ -20,8 +21,9 @@ from ..core.quantized import Operand
 from ..core.rules import Side
 from ..core.tuning import TuningFile
 from . import cost, memory, weights
+from .config import Config
 from .discovery import device_at, find_devices
-from .layout import VECTOR_PANELS, Layout
+from .layout import ROWS, VECTOR_PANELS, Layout
 from .plan import Plan
 from .profile import read_profile
 from .recipe import b_layout
@@ -30,6 +32,7 @@ from .table import Row, make_rows
 from .winners import Winner, problem_key, tuning_file, weights_key
 
 _MANY_ROWS = 4096  # weights are laid out for large products; a gemv reads any layout
+_THIN = 4
 _LOSER = 1.01  # what lost to a tuned kernel is estimated to be at least this much slower
 
 
@@ -40,6 +43,7 @@ class OpenClBackend:
         self.profile = read_profile(device)
         self.runtime = Runtime(context, device, self.profile)
         self.tuning = _tuning_files.setdefault(device, tuning_file(device))
+        self.failures = Failures()
         self._rows: tuple[int, list[Row]] = -1, []
 
     def kernels(self) -> Sequence[Row]:
@@ -55,13 +59,15 @@ class OpenClBackend:
         return 1
 
     def revision(self) -> Hashable:
-        return self.tuning.revision
+        return self.tuning.revision + len(self.failures)
 
     def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> None:
         return None
 
     def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
-        config = cast(Row, kernel).config
+        return self._seconds(problem, cast(Row, kernel).config) + self.failures.penalty(problem, kernel)
+
+    def _seconds(self, problem: Problem, config: Config) -> float:
         modelled = cost.estimate(problem, config, self.profile)
         winner = self._winner(problem)
         if winner is None:
@@ -96,6 +102,10 @@ class OpenClBackend:
         dtype = b.spec.dtype
         if dtype in NIBBLES or (b.scaling and b.scaling.block):
             return VECTOR_PANELS  # only a gemv reads these as they are
+        batches, columns, _ = weights.extent_of(b.spec.shape)
+        depthwise = purpose.kernel is not None and cast(Row, purpose.kernel).config.method == "depthwise"
+        if depthwise or (batches > 1 and columns <= _THIN):
+            return ROWS  # as a depthwise convolution has them; any panel would be mostly padding
         problem = _large_product(b.spec, purpose.fast_math)
         able = [row.config for row in self.able(problem)]
         prefix = weights_key(problem, packed=True)
@@ -106,7 +116,9 @@ class OpenClBackend:
             able.append(preferred[0])
         preferred += sorted(able, key=lambda config: cost.estimate(problem, config, self.profile))
         choices = (
-            config for config in preferred if config in able and config.method not in ("native", "gemv")
+            config
+            for config in preferred
+            if config in able and config.method not in ("native", "gemv", "depthwise")
         )
         return next((config.b_layout(dtype) for config in choices), VECTOR_PANELS)
 

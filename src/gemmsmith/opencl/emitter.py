@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from ..core.polynomials import LOG_TAIL, polynomial
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 
@@ -149,4 +150,4 @@ class Emitter:
         return self._call("log1p", x)
 
     def normal_tail(self, x: Value) -> Value:
-        return self._call("erfc", x * math.sqrt(0.5)) * 0.5
+        return self._call("exp2", polynomial(self, x, LOG_TAIL))

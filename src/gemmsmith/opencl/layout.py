@@ -11,10 +11,7 @@ from typing import NamedTuple
 
 from ..core.dtypes import DType
 from ..core.geometry import Access, Walk
-
-
-def divide_up(size: int, unit: int) -> int:
-    return -(-size // unit)
+from ..core.sizes import ceil_div
 
 
 class Layout(NamedTuple):
@@ -34,10 +31,10 @@ class Layout(NamedTuple):
         return self.words * 32 // dtype.bits
 
     def panel_bytes(self, dtype: DType, k: int) -> int:
-        return divide_up(k, self.depth(dtype)) * self.words * 4 * self.panel_lines
+        return ceil_div(k, self.depth(dtype)) * self.words * 4 * self.panel_lines
 
     def matrix_bytes(self, dtype: DType, lines: int, k: int) -> int:
-        return divide_up(lines, self.panel_lines) * self.panel_bytes(dtype, k)
+        return ceil_div(lines, self.panel_lines) * self.panel_bytes(dtype, k)
 
     def access(self, dtype: DType, batches: int, lines: int, k: int) -> Access:
         """Its `rows` walk over panels."""

@@ -14,10 +14,9 @@ from pyopencl.tools import PooledBuffer
 
 from ..core.arrays import Array, Spec, dense_strides, reach
 from ..core.geometry import Access, Walk
-from .layout import divide_up
 from .preparation import Scratch, Steps
 from .runtime import Place, Runtime
-from .step import Matrix, Step
+from .step import Matrix
 
 
 def queue_of(runtime: Runtime, *arrays: Array | None) -> cl.CommandQueue:
@@ -113,24 +112,10 @@ def duplicate(runtime: Runtime, array: Array, like: Array | None) -> Array:
         return copy
     axes = list(zip(spec.shape, spec.strides, strict=True))
     rows, length = math.prod(spec.shape[:-1]), math.prod(spec.shape[-1:])
-    steps = Steps(runtime.profile)
-    steps.steps.append(
-        Step(
-            entry="copy_elements",
-            parts=("copy",),
-            defines={"SIZE": spec.dtype.itemsize, "SWAPPED": int(spec.swapped)},
-            operands={
-                "source": Matrix("source", spec.dtype, Access(Walk.over(axes[:-1]), Walk.over(axes[-1:]))),
-                "target": Matrix("target", spec.dtype, Access()),
-            },
-            numbers={"m": rows, "n": length},
-            groups=divide_up(rows * length, steps.items),
-            items=steps.items,
-            traffic=2 * copy.handle.nbytes,
-        )
-    )
+    source = Matrix("source", spec.dtype, Access(Walk.over(axes[:-1]), Walk.over(axes[-1:])))
+    routine = runtime.compile(lambda profile: Steps(profile).copy(source, rows, length, spec.swapped))
     places = {"source": (array.handle.base_data, array.handle.offset), "target": place_of(copy, "copy")}
-    record(runtime.run(runtime.compile(steps), queue, places, events_of([array])), queue, copy, [array])
+    record(runtime.run(routine, queue, places, events_of([array])), queue, copy, [array])
     return copy
 
 

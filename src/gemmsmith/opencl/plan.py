@@ -28,8 +28,9 @@ class Plan:
     def routine(self, starts: tuple[bool, bool]) -> Routine:
         routine = self._routines.get(starts)
         if routine is None:
-            recipe = Recipe(self._problem, self._config, self._runtime.profile, self._parts, Starts(*starts))
-            routine = self._routines[starts] = self._runtime.compile(recipe)
+            routine = self._routines[starts] = self._runtime.compile(
+                lambda profile: Recipe(self._problem, self._config, profile, self._parts, Starts(*starts))
+            )
         return routine
 
     def __call__(self, a: Array, b: Operand | Storage, out: Array, terms: Mapping[str, Array]) -> None:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..core.dtypes import FLOAT32, INT8, INT64, DType
 from ..core.geometry import Access, Walk
 from ..core.quantized import BLOCK_UNIT
-from .layout import ROWS, Layout, divide_up
+from ..core.sizes import ceil_div
+from .layout import ROWS, Layout
 from .profile import Profile
 from .step import Matrix, Step
 
-_ITEMS = 256
 _SPAN_SLICES = 8  # work items for a block of 32 values
 
 
@@ -59,7 +59,7 @@ class Steps:
         self.profile = profile
         self.steps: list[Step] = []
         self.scratch: dict[str, Scratch] = {}
-        self.items = min(_ITEMS, 1 << (profile.largest_group.bit_length() - 1))
+        self.items = 1 << (min(profile.pass_items, profile.largest_group).bit_length() - 1)
 
     def dense(self, name: str, dtype: DType, batches: int, lines: int, length: int) -> Matrix:
         matrix = dense_lines(name, dtype, batches, lines, length)
@@ -90,12 +90,27 @@ class Steps:
                 "k": k,
                 "panel_vectors": layout.panel_bytes(dtype, k) // 16,
             },
-            groups=divide_up(nbytes // 16, self.items),
+            groups=ceil_div(nbytes // 16, self.items),
             items=self.items,
             traffic=extent.nbytes(source.dtype) + nbytes,
         )
         self.steps += [step] if nbytes else []
         return target
+
+    def copy(self, source: Matrix, rows: int, length: int, swapped: bool) -> Steps:
+        """Into "target", of a `source` whose batches are rows and whose lines are elements."""
+        step = Step(
+            entry="copy_elements",
+            parts=("copy",),
+            defines={"SIZE": source.dtype.itemsize, "SWAPPED": int(swapped)},
+            operands={"source": source, "target": Matrix("target", source.dtype, Access())},
+            numbers={"m": rows, "n": length},
+            groups=ceil_div(rows * length, self.items),
+            items=self.items,
+            traffic=2 * rows * length * source.dtype.itemsize,
+        )
+        self.steps.append(step)
+        return self
 
     def plain_rows(
         self, name: str, source: Matrix, extent: Extent, dtype: DType, levels: Levels = NO_LEVELS
@@ -112,7 +127,7 @@ class Steps:
         """Rows rounded to int8: their levels if there is a place for `scales`, else the reals again."""
         target = self.dense("a_rounded", INT8 if scales else FLOAT32, *extent)
         span = BLOCK_UNIT if blocks else max(extent.k, 1)
-        spans = max(divide_up(extent.k, span), 1)
+        spans = max(ceil_div(extent.k, span), 1)
         operands = {"target": target} | ({"scales": scales} if scales else {})
         numbers = {"span": span, "spans": spans}
         slices = _SPAN_SLICES if blocks else self.items
@@ -129,7 +144,11 @@ class Steps:
         lines: int,
         slices: int,
     ) -> None:
-        along_k = abs(source.access.step) <= abs(source.access.rows.stride) or extent.lines == 1
+        along_k = (
+            abs(source.access.step) <= abs(source.access.rows.stride)
+            or extent.lines == 1
+            or source.patches is not None
+        )
         together = max(self.items // slices, 1) if along_k else min(self.items, 16)
         step = Step(
             entry=entry,
@@ -137,7 +156,7 @@ class Steps:
             defines={"ALONG_K": int(along_k), "LINES": together},
             operands={"source": source, **written},
             numbers={"batches": extent.batches, "m": extent.lines, "k": extent.k, **numbers},
-            groups=divide_up(extent.batches * lines, together),
+            groups=ceil_div(extent.batches * lines, together),
             items=self.items,
             traffic=2 * extent.nbytes(source.dtype),
         )

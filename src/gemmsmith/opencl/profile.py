@@ -29,6 +29,8 @@ class Profile:
     dot: Dot | None = None  # its instruction for four 8-bit products
     compute_capability: tuple[int, int] = (0, 0)  # NVIDIA's
     arm_matrix_multiply: bool = False
+    language: str = "CL1.2"  # of OpenCL C
+    pass_items: int = 256  # in a work-group of any kernel but a product's
     largest_grid: int = 1 << 30  # work items in one launch
 
     @property
@@ -58,6 +60,7 @@ def read_profile(device: cl.Device) -> Profile:
         "arm": "cl_arm_integer_dot_product_int8" in extensions,
         "khr": "cl_khr_integer_dot_product" in extensions,
     }
+    dot = next((name for name, present in dots.items() if present), None)
     image_size = None
     if device.image_support:
         image_size = (min(1 << (device.image2d_max_width.bit_length() - 1), 4096), device.image2d_max_height)
@@ -71,7 +74,11 @@ def read_profile(device: cl.Device) -> Profile:
         largest_buffer=device.max_mem_alloc_size,
         image_size=image_size,
         fused_multiply_add=bool(device.single_fp_config & cl.device_fp_config.FMA),
-        dot=next((name for name, present in dots.items() if present), None),
+        dot=dot,
+        # The Khronos dot product's feature macros exist only from OpenCL C 3.0 on.
+        language="CL3.0"
+        if dot == "khr" and not device.version.startswith(("OpenCL 1", "OpenCL 2"))
+        else "CL1.2",
         compute_capability=capability,
         arm_matrix_multiply="cl_arm_matrix_multiply" in extensions,
     )

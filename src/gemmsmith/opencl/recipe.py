@@ -9,12 +9,15 @@ from typing import NamedTuple, cast
 
 from ..core.dtypes import FLOAT32, INT8, INT64, DType
 from ..core.epilogue import Epilogue, sign_shift
+from ..core.images import Images
+from ..core.passes import passes_for
 from ..core.problem import Problem
 from ..core.rules import Mode
+from ..core.sizes import ceil_div
 from ..core.terms import ELEMENTWISE
 from .config import Config
 from .emitter import c_type, wrapping
-from .layout import Layout, divide_up
+from .layout import Layout
 from .output import Output
 from .preparation import NO_LEVELS, Extent, Levels, Steps, dense_lines
 from .profile import Profile
@@ -26,6 +29,8 @@ _FILES = {
     "mmul_ptx": ("feed", "mmul_ptx_step", "pipeline", "mmul_ptx"),
     "mmul_arm": ("blocks", "mmul_arm"),
     "gemv": ("blocks", "levels", "gemv"),
+    "gemv_ptx": ("levels", "gemv_ptx"),
+    "depthwise": ("depthwise",),
 }
 _MMA_SHAPES = {32: "m16n8k8", 16: "m16n8k16", 8: "m16n8k32"}
 _WORDS_IN_FLIGHT = 64  # of `b`, in one work item of a gemv
@@ -46,7 +51,7 @@ def multiplied_types(problem: Problem, config: Config) -> tuple[DType, DType]:
         return INT8 if a.is_float else a, b if config.method == "gemv" else byte_type(b)
     if problem.mode is Mode.BLOCKS:
         a = FLOAT32
-    if not b.is_float and config.method != "gemv":
+    if not b.is_float and not config.method.startswith("gemv"):
         b = a
     return (FLOAT32, FLOAT32) if config.staged and a is not b else (a, b)
 
@@ -79,6 +84,8 @@ def fitted(problem: Problem, config: Config, profile: Profile) -> Config:
     else:
         n0, k0 = min(128 // dtype.bits, 8), 32 // dtype.bits
     stages = min(config.stages, max(_WORDS_IN_FLIGHT * 32 // (n0 * k0 * dtype.bits), 1))
+    if problem.k <= (stages - 1) * max(config.slices, n0) * k0:
+        stages = 1  # the unrolled loop would never run, and it takes most of the time to build
     # With as many slices as columns in a block, each work item finishes results of one column only.
     config = replace(config, n0=n0, k0=k0, stages=stages, slices=max(config.slices, n0))
     while config.local_bytes > profile.local_bytes and config.slices > n0:
@@ -87,11 +94,18 @@ def fitted(problem: Problem, config: Config, profile: Profile) -> Config:
 
 
 def part_depth(k: int, parts: int) -> int:
-    return max(divide_up(divide_up(k, parts), PART_UNIT), 1) * PART_UNIT
+    return max(ceil_div(ceil_div(k, parts), PART_UNIT), 1) * PART_UNIT
 
 
 def tile_count(problem: Problem, tile_m: int, tile_n: int) -> int:
-    return problem.batches * divide_up(problem.m, tile_m) * divide_up(problem.n, tile_n)
+    return problem.batches * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
+
+
+def group_count(problem: Problem, config: Config) -> int:
+    """The work-groups for one part of K."""
+    if config.method == "depthwise":
+        return ceil_div(problem.batches * problem.n * ceil_div(problem.m, config.m0), config.items)
+    return tile_count(problem, config.tile_m, config.tile_n)
 
 
 class Recipe(Steps):
@@ -102,10 +116,11 @@ class Recipe(Steps):
     ) -> None:
         super().__init__(profile)
         self._problem, self._config, self._starts = problem, config, starts
+        self._needed = passes_for(problem)
         self._depth = part_depth(problem.k, parts)
-        self._parts = max(divide_up(problem.k, self._depth), 1)
+        self._parts = max(ceil_div(problem.k, self._depth), 1)
         self._a_type, self._b_type = multiplied_types(problem, config)
-        same_sign = config.method == "mmul_arm" or profile.dot == "arm"
+        same_sign = config.method == "mmul_arm" or (profile.dot == "arm" and config.method != "depthwise")
         exact = problem.mode is Mode.EXACT
         self._a_shift = sign_shift(self._a_type, byte_type(self._b_type)) if exact and same_sign else 0
         self._terms = dict(map(self._term, problem.terms))
@@ -136,27 +151,28 @@ class Recipe(Steps):
 
     def _prepare_a(self) -> Matrix:
         problem, config = self._problem, self._config
-        a = Matrix("a", problem.a.dtype, problem.a.access)
-        zeros = self._terms.pop("a_zero", None) if problem.mode is Mode.BLOCKS else None
+        a = Matrix("a", problem.a.dtype, problem.a.access, patches=Images.of(problem))
+        zeros = self._terms.pop("a_zero") if self._needed.subtract_a_zero else None
         shared = not any(matrix.access.batch.varies for matrix in (a, zeros) if matrix)
         extent = Extent(1 if shared else problem.batches, problem.m, problem.k)
-        if problem.quantize_input:
-            if problem.mode is Mode.EXACT:
+        if self._needed.quantize_a:
+            if self._needed.a_scale:
                 self._terms["a_scale"] = self.dense("a_scale", FLOAT32, extent.batches, problem.m, 1)
-            a = self.quantize_rows(a, extent, problem.quantize_input == "block", self._terms.get("a_scale"))
-        if problem.mode is Mode.EXACT and problem.b_shifted:
+            a = self.quantize_rows(a, extent, self._needed.quantize_a == "block", self._terms.get("a_scale"))
+        if self._needed.row_sums:
             self._terms["row_sums"] = self.sum_lines("row_sums", a, extent)
 
         levels = Levels({"zeros": zeros} if zeros else {})
         layout = config.a_layout(self._a_type)
         if layout is not None:
             return self.reshape("a_reshaped", a, extent, self._a_type, layout, levels)
-        run = 16 if config.method == "mmul_ptx" else config.k0 * self._a_type.itemsize
+        on_tensor_cores = config.method.endswith("ptx")
+        run = 16 if on_tensor_cores else config.k0 * self._a_type.itemsize
         aligned = (self._starts.a or a.memory != "a") and _aligned(a, problem.k, run)
-        if a.dtype is not self._a_type or (config.method == "mmul_ptx" and not aligned):
+        if a.dtype is not self._a_type or (on_tensor_cores and not aligned and not a.patches):
             a = self.plain_rows("a_reshaped", a, extent, self._a_type, levels)
             aligned = _aligned(a, problem.k, run)
-        self._defines["A_ALIGNED"] = int(aligned and config.method == "gemv")
+        self._defines["A_ALIGNED"] = int(aligned and (config.method == "gemv" or a.patches is not None))
         return a
 
     def _prepare_b(self) -> dict[str, Matrix]:
@@ -169,9 +185,9 @@ class Recipe(Steps):
         levels = NO_LEVELS
         if problem.block:
             levels = block_levels(extent, dtype, problem.block, problem.b_shifted)
-        elif problem.mode is not Mode.EXACT and problem.b_shifted:
+        elif self._needed.subtract_b_zero:
             levels = Levels({"zeros": self._terms.pop("b_zero")})
-        if "a_zero" in self._terms or self._a_shift:
+        if self._needed.column_sums or self._a_shift:
             made = dense_lines("column_sums", INT64, problem.batches, problem.n, 1)  # by packing
             self._terms["column_sums"] = made if stored else self.sum_lines("column_sums", b, extent)
 
@@ -199,12 +215,12 @@ class Recipe(Steps):
         defines = self._defines | {name.upper(): int(getattr(config, name)) for name in names}
         defines["STAGE_WORDS" if config.staged else "K0"] = config.k0
         defines["LOCAL_VECTORS"] = config.local_bytes // 16
-        if config.method == "mmul_ptx":
-            a, b = ("tf32" if dtype is FLOAT32 else dtype.tag for dtype in (self._a_type, self._b_type))
+        if config.method.endswith("ptx"):
+            right = self._a_type if config.method == "gemv_ptx" else self._b_type
+            a, b = ("tf32" if dtype is FLOAT32 else dtype.tag for dtype in (self._a_type, right))
+            defines["A_NAME"] = f'"{a}"'
             sums = problem.sums.tag
-            defines["MMA"] = (
-                f'"mma.sync.aligned.{_MMA_SHAPES[self._b_type.bits]}.row.col.{sums}.{a}.{b}.{sums}"'
-            )
+            defines["MMA"] = f'"mma.sync.aligned.{_MMA_SHAPES[right.bits]}.row.col.{sums}.{a}.{b}.{sums}"'
         files = _FILES.get(config.method, ("blocks", "direct"))
         read = (
             problem.batches * problem.k * (problem.m * self._a_type.bits + problem.n * self._b_type.bits) // 8
@@ -216,7 +232,7 @@ class Recipe(Steps):
             operands=operands | output.operands,
             numbers=self._numbers(),
             reals=output.reals,
-            groups=self._parts * tile_count(problem, config.tile_m, config.tile_n),
+            groups=self._parts * group_count(problem, config),
             items=config.items,
             traffic=read + self._parts * self._result_bytes(output.out.dtype),
         )
@@ -254,5 +270,7 @@ def _aligned(matrix: Matrix, length: int, run: int) -> bool:
     """Whether lines of `length` values are whole runs of `run` bytes that can each be read as vectors."""
     batch, rows, step = matrix.access
     strides = [stride for _, stride in (*batch.axes, *rows.axes)]
+    if matrix.patches:
+        return run % 4 == 0 and matrix.patches.has_runs(run)
     whole = step == matrix.dtype.itemsize and run % 4 == 0 and length * step % run == 0
     return whole and all(stride % min(run, 16) == 0 for stride in strides)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from struct import Struct
 from typing import Any, NamedTuple
 
@@ -13,15 +14,14 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from ..core.errors import UnsupportedError
+from ..core.errors import KernelError, UnsupportedError
 from ..core.folders import cache_folder, make_private
-from .layout import divide_up
+from ..core.sizes import ceil_div
 from .preparation import Scratch, Steps
 from .profile import Profile
 from .step import Step
 
 Place = tuple[Any, int]  # a buffer or an image, and an offset in bytes
-_BUILD_OPTIONS = "-w -cl-std=CL1.2"
 _QUEUES_KEPT = 16
 _LARGEST_NUMBER = 2**31 - 2**20  # leaves room for an index to run a few tiles past the end
 _IDLE_SHARE = 16  # freed results are kept for reuse up to this fraction of the device's memory
@@ -64,12 +64,33 @@ class Runtime:
         self._lock = threading.Lock()
         self._process = os.getpid()
 
-    def compile(self, steps: Steps) -> Routine:
-        for name, (nbytes, _) in steps.scratch.items():
-            self.check_size(nbytes, f"the working copy {name!r}")
-        return Routine(tuple(map(self._launch, steps.steps)), steps.scratch)
+    def compile(self, make: Callable[[Profile], Steps]) -> Routine:
+        """Only a built kernel knows its largest work-group. Passes are made again with smaller ones."""
+        self.check_process()
+        while True:
+            steps = make(self.profile)
+            for name, (nbytes, _) in steps.scratch.items():
+                self.check_size(nbytes, f"the working copy {name!r}")
+            kernels = [self._kernel(step) for step in steps.steps]
+            for step, kernel in zip(steps.steps, kernels, strict=True):
+                most = self.largest_group(kernel)
+                if step.items > most:
+                    if "M0" in step.defines or not most:
+                        raise KernelError(
+                            f"{self.device.name.strip()} runs this {step.entry} kernel in groups of {most} "
+                            f"work items, not {step.items}; `gemmsmith tune` finds kernels that fit it"
+                        )
+                    self.profile = replace(self.profile, pass_items=most)
+                    break
+            else:
+                return Routine(tuple(map(self._launch, steps.steps, kernels)), steps.scratch)
 
-    def _launch(self, step: Step) -> Launch:
+    def largest_group(self, kernel: cl.Kernel) -> int:
+        if self.profile.compute_capability > (0, 0):
+            return self.profile.largest_group  # NVIDIA's driver answers 256 of kernels that run with more
+        return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
+
+    def _launch(self, step: Step, kernel: cl.Kernel) -> Launch:
         if max(step.numbers.values()) > _LARGEST_NUMBER or step.groups >= 2**32:
             raise UnsupportedError(
                 f"OpenCL kernels take sizes up to {_LARGEST_NUMBER:,} and up to 2³² tiles; split the product"
@@ -79,22 +100,28 @@ class Runtime:
             (first, (min(most, step.groups - first) * step.items,)) for first in range(0, step.groups, most)
         )
         memories = tuple(matrix.memory for matrix in step.operands.values())
-        return Launch(self._kernel(step), memories, *step.arguments(), tuple(grids), (step.items,))
+        return Launch(kernel, memories, *step.arguments(), tuple(grids), (step.items,))
 
     def _kernel(self, step: Step) -> cl.Kernel:
-        self.check_process()
         source = step.source(self.profile)
         if source not in self._kernels:
-            folder = cache_folder("opencl")
-            cache: Any = str(folder) if folder and make_private(folder) else False
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA logs a note on every kernel
-                program = cl.Program(self.context, source).build(_BUILD_OPTIONS, [self.device], cache)
-            kernel = cl.Kernel(program, step.entry)
+                kernel = cl.Kernel(self._build(source), step.entry)
             # Left to find out that the last argument is bytes, pyopencl takes 10 µs at every call.
             kernel.set_scalar_arg_dtypes([*[None] * len(step.operands), np.dtype("V8")])
             self._kernels[source] = kernel
         return self._kernels[source]
+
+    def _build(self, source: str) -> Any:
+        folder = cache_folder("opencl")
+        cache: Any = str(folder) if folder and make_private(folder) else False
+        try:
+            return cl.Program(self.context, source).build(
+                f"-w -cl-std={self.profile.language}", [self.device], cache
+            )
+        except cl.Error as error:
+            raise KernelError(f"{self.device.name.strip()} could not build a kernel: {error}") from error
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
@@ -114,7 +141,7 @@ class Runtime:
         assert self.profile.image_size is not None
         texels, width = max(need.nbytes // 16, 1), self.profile.image_size[0]
         texel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
-        shape = (min(texels, width), divide_up(texels, width))
+        shape = (min(texels, width), ceil_div(texels, width))
         return cl.create_image(self.context, cl.mem_flags.READ_WRITE, texel, shape)
 
     def allocate_result(self, queue: cl.CommandQueue, nbytes: int) -> Any:
@@ -164,7 +191,8 @@ class Runtime:
         try:
             return cl.enqueue_nd_range_kernel(queue, launch.kernel, size, launch.group, None, waits)
         except cl.Error as error:
-            raise UnsupportedError(
+            out_of_memory = error.code == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+            raise (UnsupportedError if out_of_memory else KernelError)(
                 f"{self.device.name.strip()} could not start the {launch.kernel.function_name} kernel "
                 f"({error}); free some of its memory, or run `gemmsmith tune` to find kernels that fit it"
             ) from error

@@ -17,6 +17,8 @@ _FREE = {
     "reshaped": (*_BLOCK, *_RESHAPED_B, "v0", "interleave_a", "transpose_a"),
     "reshaped_local": (*_BLOCK, "stages"),
     "gemv": ("slices", "group_n", "stages", "m0"),
+    "gemv_ptx": ("slices", "n0", "stages", "m0"),
+    "depthwise": ("m0", "group_n"),
     "mmul_arm": (*_BLOCK, *_RESHAPED_B),
     "mmul_ptx": (*_BLOCK, "stages"),
 }
@@ -49,7 +51,7 @@ def _moves(config: Config) -> Iterator[dict[str, Any]]:
             yield from ({name: value + step} for step in (1, -1))
         else:
             yield from ({name: moved} for moved in (2 * value, value // 2))
-    if config.method != "gemv":
+    if "group_m" in _FREE[config.method]:
         # The same tile from fewer or more work items, and the same work items in another shape.
         for grown, shrunk in (("m0", "group_m"), ("n0", "group_n"), ("group_m", "group_n")):
             for first, second in ((grown, shrunk), (shrunk, grown)):

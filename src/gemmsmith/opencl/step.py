@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import DType
+from ..core.dtypes import INT32, DType
 from ..core.geometry import Access, Walk
+from ..core.images import Images
+from ..core.sizes import reciprocal
 from .layout import Layout
 from .profile import Profile
 
@@ -24,10 +26,17 @@ class Matrix(NamedTuple):
     dtype: DType
     access: Access
     layout: Layout | None = None  # None for a plain array
+    patches: Images | None = None  # if set, the lines are its patches
 
     @property
     def image(self) -> bool:
         return self.layout is not None and self.layout.image
+
+
+def patch_numbers(images: Images) -> dict[str, int]:
+    """`farthest` is only there to be checked, like every number, against the largest that kernels take."""
+    sizes = {"channels": images.channels, "taps_across": images.window.taps[1], "farthest": images.farthest}
+    return images.geometry | sizes
 
 
 def by_columns(access: Access, columns: int) -> Access:
@@ -35,7 +44,7 @@ def by_columns(access: Access, columns: int) -> Access:
     return Access(access.batch, Walk(((columns, access.step),)), access.rows.stride)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """The text depends on types, layouts and the number of axes in each walk. Sizes are all in `numbers`."""
 
@@ -48,6 +57,13 @@ class Step:
     items: int
     traffic: int  # bytes that it must move
     reals: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """A step that reads patches also gets their geometry, and the value of their padding."""
+        for images in [matrix.patches for matrix in self.operands.values() if matrix.patches]:
+            self.numbers = {**self.numbers, **patch_numbers(images)}
+            if images.shifted:
+                self.operands = {**self.operands, "fill": Matrix("a_zero", INT32, Access())}
 
     def arguments(self) -> tuple[struct.Struct, bytes]:
         """The kernel's last argument: the format of its first group and offsets, and the fixed remainder."""
@@ -63,6 +79,7 @@ class Step:
             _kernel_file("common"),
             self._job(),
             *map(self._offset_function, self.operands),
+            *(_kernel_file("patches") for matrix in self.operands.values() if matrix.patches),
             *(_kernel_file(part) if isinstance(part, str) else part() for part in self.parts),
         ]
         return "\n".join(texts)
@@ -70,6 +87,11 @@ class Step:
     def _geometry(self) -> Iterator[tuple[str, int]]:
         for name, matrix in self.operands.items():
             yield f"{name}_step", matrix.access.step
+            if images := matrix.patches:
+                yield from zip(("image_stride", "line_stride", "pixel_stride"), images.strides, strict=True)
+                sizes = patch_numbers(images)
+                for divisor in ("output_height", "output_width", "channels", "taps_across"):
+                    yield f"per_{divisor}", reciprocal(sizes[divisor])
             for role, walk in _walks(matrix):
                 for axis, (size, stride) in enumerate(walk):
                     yield f"{name}_{role}_stride{axis}", stride
@@ -77,9 +99,11 @@ class Step:
                         yield f"{name}_{role}_size{axis}", size
 
     def _operand_defines(self) -> Iterator[tuple[str, int | str]]:
-        for name, (_, dtype, _, layout) in self.operands.items():
+        for name, (_, dtype, _, layout, patches) in self.operands.items():
             prefix = name.upper()
             yield f"{prefix}_TYPE", dtype.tag.upper()
+            if patches:
+                yield "PATCHES", 1
             if layout is not None:
                 yield f"{prefix}_RESHAPED", 1
                 yield f"{prefix}_SLAB", ", ".join(str(int(value)) for value in layout[:5])

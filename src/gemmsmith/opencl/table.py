@@ -9,9 +9,11 @@ from functools import partial
 
 from ..core.dtypes import BFLOAT16, BYTES, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, NIBBLES, DType
 from ..core.kernel import FORMULA, Capability, Kernel, Requirement, Types
+from ..core.passes import WHOLE_K
 from ..core.problem import Problem
 from ..core.rules import Mode
 from .config import Config
+from .memory import readable
 from .profile import Profile
 from .recipe import multiplied_types
 
@@ -36,6 +38,7 @@ def _portable() -> Iterator[Config]:
         yield replace(block, method="reshaped_local", k0=8, group_m=16, stages=2)
         for m0 in (1, 4):
             yield replace(block, method="gemv", m0=m0, group_m=1, group_n=8, slices=8, stages=2)
+        yield replace(block, method="depthwise", n0=1, k0=1, group_m=1, group_n=64)
         for emulated in (False, True):
             yield replace(reshaped, method="mmul_arm", k0=k0 // 2, h0=4, emulated=emulated)
 
@@ -64,8 +67,20 @@ def _tensor_cores() -> Iterator[Config]:
             yield mma(m0=2, n0=4, k0=16, group_m=16, group_n=8, stages=2, emulated=True)
 
 
+def _narrow_weights() -> Iterator[Config]:
+    gemv = partial(Config, "gemv_ptx", "f16", n0=4, k0=16, group_m=1, group_n=8)
+    yield from (gemv(m0=1, slices=slices, stages=4) for slices in (16, 32))
+    yield gemv(m0=8, slices=32, stages=2)
+    yield gemv(m0=2, n0=2, slices=8, stages=2, emulated=True)
+
+
 def default_configs(profile: Profile) -> list[Config]:
-    configs = [*_portable(), *(_desktop() if profile.kind == "desktop" else ()), *_tensor_cores()]
+    configs = [
+        *_portable(),
+        *(_desktop() if profile.kind == "desktop" else ()),
+        *_tensor_cores(),
+        *_narrow_weights(),
+    ]
     return [config for config in configs if config.runs_on(profile)]
 
 
@@ -83,11 +98,13 @@ def make_row(config: Config, profile: Profile, suffix: str = "") -> Row:
     depth = config.k0
     if config.staged:
         depth *= {"f16": 2, "s8": 4}.get(config.arithmetic, 1)
-    elif config.method == "gemv":
+    elif config.method.startswith("gemv"):
         depth *= config.slices
     shown = (config.tile_m, config.tile_n, depth) if config.staged else (config.m0, config.n0, config.k0)
     if config.method == "gemv":
         shown = (config.m0, config.group_n, config.slices)
+    elif config.method == "gemv_ptx":
+        shown = (config.m0, config.tile_n, config.slices)
     method = config.method + "_image" * config.image + "_emulated" * config.emulated
     return Row(
         name=f"opencl_{method}_{config.arithmetic}_{'x'.join(map(str, shown))}{suffix}",
@@ -109,7 +126,8 @@ def _types(config: Config) -> tuple[Types, ...]:
         return (Types(Mode.EXACT, BYTES | FLOATS, BYTES if native else _LEVELS, _INTEGER_SUMS),)
     if config.arithmetic != "f32":
         floats = (FLOAT16, BFLOAT16) if config.arithmetic == "f16" else (FLOAT32,)
-        return (*(real(a, frozenset({a})) for a in floats), *(real(a, _LEVELS, Mode.WEIGHTS) for a in floats))
+        plain = () if config.method == "gemv_ptx" else floats
+        return (*(real(a, frozenset({a})) for a in plain), *(real(a, _LEVELS, Mode.WEIGHTS) for a in floats))
     quantised = (
         Types(Mode.WEIGHTS, FLOATS, _LEVELS, _REAL_SUMS),
         Types(Mode.BLOCKS, FLOATS | BYTES, _LEVELS, _REAL_SUMS),
@@ -121,6 +139,9 @@ def _capabilities(config: Config) -> frozenset[Capability]:
     declared = {*FORMULA, Capability.PLAIN_B}
     if config.method != "native":
         declared |= {Capability.PACKED_B}
+    # The families that reshape `a` would copy every patch.
+    if config.method in ("reshaped_rhs", "gemv", "mmul_arm", "mmul_ptx", "depthwise"):
+        declared |= {Capability.INDIRECT}
     if config.arithmetic == "s8":
         declared |= {Capability.ZERO_POINTS, Capability.QUANTIZE_ROWS, Capability.WIDE_SUMS}
     elif config.method != "native":
@@ -135,6 +156,8 @@ def _single_precision(problem: Problem) -> bool:
 
 
 def _addressable(problem: Problem) -> bool:
+    if problem.image and not readable(problem.image):
+        return False
     for dtype, (batch, rows, step), swapped in (
         problem.a,
         problem.out,
@@ -157,4 +180,5 @@ def _requirements(config: Config, profile: Profile) -> tuple[Requirement, ...]:
         Requirement("a result and a bias that are not float64; cast them to float32", _single_precision),
         Requirement("device arrays in native byte order, with strides of whole elements", _addressable),
         *([Requirement("a b that fits the device's largest image", fits_image)] if config.image else []),
+        *([WHOLE_K] if config.method == "depthwise" else []),
     )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyopencl as cl
 
-Call = Callable[[], cl.Event]  # enqueues some work, and gives the event that ends it
+from ..core.tuning import Timer
+
+_MOST_CALLS = 128  # a driver makes the host wait once its queue holds too many
 _BALLAST = 1 << 28  # bytes; far past any cache
 _LONGEST_ENQUEUE = 2e-4  # seconds; a call that takes the host longer has been waiting for the device
 
@@ -21,10 +24,8 @@ class Stopwatch:
     the first call may start and after the last has ended; the error is therefore always against the calls.
     """
 
-    MOST_CALLS = 128  # a driver makes the host wait once its queue holds too many
-
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self.queue = cl.CommandQueue(context, device)
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.queue, context, device = queue, queue.context, queue.device
         self._clock = cl.CommandQueue(context, device, cl.command_queue_properties.PROFILING_ENABLE)
         self._size = min(_BALLAST, device.max_mem_alloc_size // 4, device.global_mem_size // 64) // 16 * 16
         self._buffers = [cl.Buffer(context, cl.mem_flags.READ_WRITE, self._size) for _ in range(2)]
@@ -44,19 +45,24 @@ class Stopwatch:
         self._clock.flush()
         return event
 
-    def seconds(self, calls: Sequence[Call], duration: float) -> float:
-        """The mean time of one call, over about `duration`, taking `calls` in turn. They must be warm."""
-        turns = itertools.cycle(calls)
+    def record(self, calls: Sequence[Callable[[], object]]) -> Timer:
+        for call in calls:
+            call()
+        return functools.partial(self._seconds, itertools.cycle(calls))
+
+    def _seconds(self, turns: Iterator[Callable[[], object]], duration: float) -> float:
         self.queue.finish()
         start = time.perf_counter()
         next(turns)()
         enqueue = min(time.perf_counter() - start, _LONGEST_ENQUEUE)
         self.queue.finish()
-        count = min(math.ceil(duration / (time.perf_counter() - start)), self.MOST_CALLS)
+        count = min(math.ceil(duration / (time.perf_counter() - start)), _MOST_CALLS)
         # Copies hold the calls back while the host enqueues them, so that the device never waits for Python.
         *_, before = (self._copy(self._size) for _ in range(math.ceil(count * enqueue / self._copy_seconds)))
         cl.enqueue_barrier(self.queue, [before])
-        *_, last = (call() for call in itertools.islice(turns, count))
+        for call in itertools.islice(turns, count):
+            call()
+        last = cl.enqueue_marker(self.queue)
         self.queue.flush()
         after = self._copy(16, [last])
         after.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,13 @@ from numpy.typing import NDArray
 from ..core.arrays import Spec, host_array
 from ..core.dtypes import FLOAT32, INT8, UINT8, DType
 from ..core.geometry import Access, Frame, Walk
+from ..core.passes import packs_column_sums
 from ..core.quantized import Operand, Scaling
+from ..core.sizes import ceil_div
 from . import memory
-from .layout import Layout, divide_up
+from .layout import ROWS, Layout
 from .preparation import Extent, Levels, Steps
+from .profile import Profile
 from .runtime import Place, Runtime
 from .step import Matrix, by_columns
 
@@ -36,7 +40,7 @@ def block_levels(extent: Extent, dtype: DType, block: int, shifted: bool) -> Lev
 
     def dense(name: str, element: DType) -> Matrix:
         row = extent.lines * element.itemsize
-        batch = Walk.over([(extent.batches, divide_up(extent.k, block) * row)])
+        batch = Walk.over([(extent.batches, ceil_div(extent.k, block) * row)])
         return Matrix(f"block_{name}", element, Access(batch, Walk(((extent.lines, element.itemsize),)), row))
 
     types = {"scales": FLOAT32} | ({"zeros": byte_type(dtype)} if shifted else {})
@@ -44,7 +48,7 @@ def block_levels(extent: Extent, dtype: DType, block: int, shifted: bool) -> Lev
 
 
 def _blocks_shape(shape: tuple[int, ...], block: int) -> tuple[int, ...]:
-    return (*shape[:-2], divide_up(shape[-2], block), shape[-1])
+    return (*shape[:-2], ceil_div(shape[-2], block), shape[-1])
 
 
 def upload_blocks(runtime: Runtime, b: Operand) -> dict[str, Place]:
@@ -78,10 +82,13 @@ class Weights:
         shape, dtype = self.spec.shape, self.spec.dtype
         batches, n, k = extent = extent_of(shape)
         plain = dtype if dtype.is_float else byte_type(dtype)
-        steps = Steps(self.runtime.profile)
         stored = Matrix("b", dtype, self.layout.access(dtype, *extent), self.layout)
-        pitch = steps.plain_rows("columns", stored, extent, plain).access.rows.stride
-        places = _run_to_end(self.runtime, steps, self.runtime.queue, dict(self.places), [])
+        pitch = ROWS.panel_bytes(plain, k)
+
+        def add_steps(steps: Steps) -> None:
+            steps.plain_rows("columns", stored, extent, plain)
+
+        places = _run_to_end(self.runtime, add_steps, self.runtime.queue, dict(self.places), [])
         columns = self._download(places["columns"], (batches, n, pitch // plain.itemsize), plain)
         values = columns[..., :k].swapaxes(1, 2).astype(dtype.numpy, order="C").reshape(shape)
         if self.block is None:
@@ -110,21 +117,34 @@ def pack(runtime: Runtime, b: Operand, layout: Layout) -> Weights:
     extent = extent_of(spec.shape)
     access = Frame((extent.k,), spec.shape).of_b(spec)
     source = Matrix("plain", spec.dtype, by_columns(access, extent.lines))
-    steps = Steps(runtime.profile)
-    steps.reshape("b", source, extent, spec.dtype, layout)
-    if not spec.dtype.is_float and block is None:
-        steps.sum_lines("column_sums", source, extent)
+
+    def add_steps(steps: Steps) -> None:
+        steps.reshape("b", source, extent, spec.dtype, layout)
+        if packs_column_sums(spec.dtype, block):
+            steps.sum_lines("column_sums", source, extent)
+
     given = {"plain": memory.place_of(array, "b")}
-    places = _run_to_end(runtime, steps, memory.queue_of(runtime, array), given, memory.events_of([array]))
+    places = _run_to_end(
+        runtime, add_steps, memory.queue_of(runtime, array), given, memory.events_of([array])
+    )
     return Weights(runtime, spec, layout, block, places | upload_blocks(runtime, b))
 
 
 def _run_to_end(
-    runtime: Runtime, steps: Steps, queue: cl.CommandQueue, given: dict[str, Place], after: list[cl.Event]
+    runtime: Runtime,
+    add_steps: Callable[[Steps], None],
+    queue: cl.CommandQueue,
+    given: dict[str, Place],
+    after: list[cl.Event],
 ) -> dict[str, Place]:
-    """Run `steps` into new memory, and wait, so that any queue may read it and the input may change."""
-    routine = runtime.compile(steps)
-    written = {name: (runtime.allocate(need), 0) for name, need in steps.scratch.items()}
+    """Run some steps into new memory, and wait, so that any queue may read it and the input may change."""
+
+    def make(profile: Profile) -> Steps:
+        add_steps(steps := Steps(profile))
+        return steps
+
+    routine = runtime.compile(make)
+    written = {name: (runtime.allocate(need), 0) for name, need in routine.scratch.items()}
     for event in runtime.run(routine, queue, given | written, after):
         event.wait()
     return written

@@ -49,4 +49,5 @@ def weights_key(problem: Problem, packed: bool) -> str:
 
 def problem_key(problem: Problem) -> str:
     batches, m, _ = size_class(problem.batches, problem.m, 1)
-    return f"{weights_key(problem, problem.packed)}m={m} batches={batches}"
+    filters = " filters" if problem.window else ""
+    return f"{weights_key(problem, problem.packed)}m={m} batches={batches}{filters}"

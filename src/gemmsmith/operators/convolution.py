@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from ..core.activation import Activation
 from ..core.arrays import Spec, host_array, native_copy
 from ..core.backend import Backend, State
-from ..core.errors import UnsupportedError
 from ..core.options import read_options
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
@@ -64,8 +63,6 @@ class Conv2d(_Layer):
             raise ValueError(f"w has shape {shape}; it must be (KH, KW, C, N), or (KH, KW, C / groups, N)")
         convolution = Convolution.read((shape[0], shape[1]), stride, padding, dilation, groups, winograd)
         backend = find_backend(device, {"w": filters.array})
-        if backend.device != "cpu":
-            raise UnsupportedError(f"Conv2d runs on the CPU only, not on {backend.device}; pass device='cpu'")
         self._hold(pack_operand(as_matrix(filters), backend, options.fast_math, kernel), options)
         self._slide(convolution)
 
@@ -105,11 +102,11 @@ class Conv2d(_Layer):
             raise ValueError(
                 f"x has shape {spec.shape}; it must be NHWC, with C = {groups * channels} {reason}"
             )
-        copied = array.on_host and not (
-            _is_readable(spec, self._weights.device) or convolution.is_pointwise(scaling)
-        )
-        if copied:
+        copied = not (_is_readable(spec, self._weights.device) or convolution.is_pointwise(scaling))
+        if copied and array.on_host:
             array = host_array(native_copy(array.handle), spec.dtype, array.kind)
+        elif copied:
+            array = find_backend(None, {"x": array}).copy(array, array)
         x = Operand(array, scaling)
         return Call(
             x, self._weights, read_out(out), bool(accumulate), self._options, backend, convolution, copied

@@ -13,7 +13,10 @@ from ..core.arrays import Array, export, note_written
 from ..core.backend import Backend, BindablePlan, Value, is_host
 from ..core.epilogue import Epilogue
 from ..core.exact_plan import ExactPlan
+from ..core.fallback import FallingBack
+from ..core.kernel import Kernel
 from ..core.plan_cache import PlanCache
+from ..core.problem import Problem
 from ..core.quantized import Operand, Quantized, Scaling, quantized_result
 from ..core.scope import Scope
 from ..core.terms import ELEMENTWISE, Terms, make_terms
@@ -174,10 +177,14 @@ def _prepare(call: Call, backend: Backend) -> _Prepared:
         if is_host(backend):
             plan = backend.plan(problem, kernel, threads)
         else:
-            plan = ExactPlan(
-                backend, problem, None if problem.empty else backend.plan(problem, kernel, threads)
-            )
+            plan = ExactPlan(backend, problem, _gpu_plan(call, backend, problem, kernel))
     return _Prepared(plan, problem.epilogue, problem.variant)
+
+
+def _gpu_plan(call: Call, backend: Any, problem: Problem, kernel: Kernel) -> Any:
+    if problem.empty:
+        return None
+    return backend.plan(problem, kernel, 1) if call.options.kernel else FallingBack(backend, problem, kernel)
 
 
 def _operands(

@@ -12,6 +12,7 @@ from gemmsmith.reference.rounding import requantize_reals, requantize_sums
 
 # Scales, alpha, beta, the bias, the residual and the previous result are each rounded once and applied once.
 _EPILOGUE_ROUNDINGS = 12
+_FLOAT8_SUMS = 2.0**-9
 
 
 @np.errstate(all="ignore")
@@ -63,6 +64,10 @@ def matmul(
     left, right = _as_used(left, right, fast_math, quantize_input)
     product, size, error = _float_sums(left, right, precision)
     error = error + slack
+    if left.type == right.type == "float8_e4m3fn":
+        # Hopper sums runs of 128 such products in about 14 bits; under fast_math, the whole of K.
+        runs = max(left.data.shape[-1] / 128, 1) if fast_math else 1
+        error = error + _FLOAT8_SUMS * runs**0.5 * size
     if alpha == 0:
         product = size = error = np.zeros_like(product)
     terms = [] if bias is None else [beta * bias.astype(np.float64)]

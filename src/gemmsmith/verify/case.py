@@ -10,7 +10,8 @@ from gemmsmith.reference.activations import FUNCTIONS
 FLOATS = ("float32", "float16", "bfloat16")
 BYTES = ("int8", "uint8")
 NIBBLES = ("int4", "uint4")
-NARROW = (*BYTES, *NIBBLES, "float8_e4m3fn")  # the types of quantised weights
+FLOAT8 = "float8_e4m3fn"
+NARROW = (*BYTES, *NIBBLES, FLOAT8)  # the types of quantised weights
 WIDE = ("float64", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 ROUNDINGS = ("nearest_even", "gemmlowp", "double_half_up", "ruy")
 OFFSET_ROUNDINGS = ("floor", "nearest_away")  # of `integer_scale` and `float_scale`
@@ -59,7 +60,7 @@ VARIATIONS = ("fractional_zeros", "short_blocks", "act_order", "float16_scales",
 # The values of each field that has a fixed set of them.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "entry": ("matmul", "packed", "layer", "conv"),
-    "a": FLOATS + BYTES + WIDE,
+    "a": (*FLOATS, *BYTES, *WIDE, FLOAT8),
     "b": FLOATS + NARROW + WIDE,
     "out": (None, *FLOATS, *BYTES, *WIDE),
     "batch": (None, "a", "b", "both", "cross", "vector_a", "vector_b"),
@@ -241,8 +242,8 @@ def _legal_format(case: Case) -> dict[str, Any]:
             "b_format": None,
             "block": Case.block if case.block == SHORT_BLOCK else case.block,
         }
-        if case.b == "float8_e4m3fn":
-            changes |= {"b_zero": None, "a": case.a if case.a in FLOATS + BYTES else "float32"}
+        if FLOAT8 in (case.a, case.b):
+            changes |= {"b": FLOAT8, "b_zero": None, "a": "float32" if case.a in WIDE else case.a}
         return changes
     if row is None or row.source is None:
         return {
@@ -256,14 +257,16 @@ def _legal_format(case: Case) -> dict[str, Any]:
 
 def _legal_operands(case: Case) -> dict[str, Any]:
     a_scale = case.a_scale if case.a in BYTES and case.b in NARROW else None
-    quantizable = case.b in NARROW and case.a in FLOATS + BYTES
+    if case.a == FLOAT8:
+        a_scale = case.a_scale or "tensor"
+    quantizable = case.b in NARROW and case.a not in WIDE
     b_scale = (case.b_scale or (None if case.b in BYTES else "column")) if quantizable else None
     b_zero = case.b_zero if b_scale else None
     if b_zero and "block" in (b_scale, b_zero):
         b_zero = b_scale
     if case.batch == "vector_b":
         b_scale, b_zero = b_scale and "tensor", b_zero and "tensor"
-    a_zero = case.a_zero if a_scale else None
+    a_zero = case.a_zero if a_scale and case.a in BYTES else None
     if case.batch == "vector_a":
         a_scale, a_zero = a_scale and "tensor", a_zero and "tensor"
     return {

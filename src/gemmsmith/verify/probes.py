@@ -50,7 +50,8 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         {"entry": "conv", "window": window, "a_layout": layout}
         for layout in ("dense", "padded")
         for window in reversed(CHOICES["window"])
-    ],
+    ]
+    + [{"entry": "conv", "window": "dilated", "m": 9, "k": 48}],  # channels in whole vectors
     Capability.ACCUMULATE: [
         {"accumulate": True},
         {"accumulate": True, "out_layout": "strided", "alpha": -0.5},

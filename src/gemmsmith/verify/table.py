@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import gemmsmith as gs
+from gemmsmith.core.errors import KernelError
 from gemmsmith.core.filters import FilterKernel
 from gemmsmith.core.kernel import Capability, Kernel, needs
 from gemmsmith.verify import convolutions, probes
@@ -54,7 +55,7 @@ class Report:
             trial = Trial(case, memory)
             problem = trial.judge(trial.run())
         except Exception as error:
-            if may_refuse and isinstance(error, gs.UnsupportedError):
+            if may_refuse and isinstance(error, gs.UnsupportedError) and not isinstance(error, KernelError):
                 return None
             problem = f"{type(error).__name__}: {error}"
         self.ran += 1

@@ -222,7 +222,10 @@ _WHOLE_BLOCKS = Requirement(
 def float8_weights(multiplier: Multiplier) -> Family:
     """Widened to float32. What follows a panel could be NaN, so K is padded to a whole block."""
     weights, sums = _only(FLOAT8), _only(FLOAT32)
-    types = (Types(Mode.WEIGHTS, FLOATS, weights, sums), Types(Mode.BLOCKS, FLOATS | BYTES, weights, sums))
+    types = (
+        Types(Mode.WEIGHTS, FLOATS, weights, sums),
+        Types(Mode.BLOCKS, FLOATS | BYTES | weights, weights, sums),
+    )
     capabilities = {Capability.ZERO_POINTS, Capability.BLOCK_SCALES}
     capabilities |= {Capability.QUANTIZE_BLOCKS, Capability.QUANTIZE_ROWS}
     layout = PanelLayout(FLOAT8, multiplier.lanes, 1, BLOCK_UNIT)

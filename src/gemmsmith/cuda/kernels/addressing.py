@@ -54,8 +54,45 @@ def address(matrix, batch, rows, columns):
 
 @triton.jit
 def read(matrix, batch, rows, columns):
-    pointers, inside = address(matrix, batch, rows, columns)
-    return tl.load(pointers, inside, other=0.0)
+    if given(matrix.patches):
+        values = _read_patches(matrix, batch, rows, columns)
+    else:
+        pointers, inside = address(matrix, batch, rows, columns)
+        values = tl.load(pointers, inside, other=0.0)
+    return values
+
+
+@triton.jit
+def _read_patches(matrix, batch, rows, columns):
+    tap, channel = columns // matrix.patches.channels, columns % matrix.patches.channels
+    pointers = matrix.pointer + _walk(matrix.batch, batch) + channel.to(tl.int64) * matrix.step
+    return read_tap(matrix.patches, pointers, rows, tap, (rows < matrix.height) & (columns < matrix.width))
+
+
+@triton.jit
+def read_tap(patches, pointers, pixels, tap, wanted):
+    """What one tap sees from some `pixels` of the result. `pointers` lead to channels of the first pixel."""
+    line = pixels // patches.output_width
+    top = line % patches.output_height * patches.stride_down - patches.top
+    left = pixels % patches.output_width * patches.stride_across - patches.left
+    down = tap // patches.taps_across * patches.dilation_down
+    across = tap % patches.taps_across * patches.dilation_across
+    y, x = top + down, left + across
+    seen = (y >= 0) & (y < patches.height) & (x >= 0) & (x < patches.width)
+    # The two are summed apart, so that the first can leave a loop over taps.
+    corner = (
+        line // patches.output_height * patches.strides[0]
+        + top * patches.strides[1]
+        + left * patches.strides[2]
+    )
+    values = tl.load(
+        pointers + corner + (down * patches.strides[1] + across * patches.strides[2]),
+        wanted & seen,
+        other=0.0,
+    )
+    if given(patches.fill):
+        values = tl.where(wanted & ~seen, tl.load(patches.fill).to(values.dtype), values)
+    return values
 
 
 @triton.jit

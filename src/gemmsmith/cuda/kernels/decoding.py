@@ -11,7 +11,7 @@ from .addressing import address, locate, read, read_compact, read_tile, wait_for
 from .compile_time import given
 from .output import deliver
 from .tiles import settled
-from .words import GROUP, byte_order, decode_bytes, decode_nibbles
+from .words import GROUP, byte_order, decode_bytes, decode_nibbles, low_half, widen_float8
 
 
 @triton.jit
@@ -82,7 +82,7 @@ def _read_weights(weights, batch, column, step, tiling, operand: tl.constexpr):
         zeros += tl.zeros((1, 1), tl.int32)
     if weights.per_word == 8:
         pointers, _ = address(weights.levels, batch, columns, groups)
-        lifted = tl.full((1, 1), 8 * weights.signed, tl.int32)
+        lifted = tl.full((1, 1), 8 * (weights.kind == "signed"), tl.int32)
         if given(zeros):
             lifted += zeros
         decoded = decode_nibbles(tl.load(pointers[:, :, None] + tl.arange(0, 4)), lifted, scales, operand)
@@ -94,8 +94,10 @@ def _read_weights(weights, batch, column, step, tiling, operand: tl.constexpr):
         if given(scales):
             scales = _spread(scales, GROUP // weights.per_word)
         if weights.per_word == 4:
-            decoded = decode_bytes(decoded, weights.signed, zeros, scales, operand)
+            decoded = decode_bytes(decoded, weights.kind, zeros, scales, operand)
         else:
+            if weights.kind == "float":
+                decoded = low_half(widen_float8(decoded.to(tl.int32)), tl.float16).to(tl.float32)
             decoded = decoded.to(operand)
             if given(zeros):
                 decoded -= zeros.to(tl.float32).to(operand)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .addressing import address, locate, read_compact, wait_for_inputs, write_tile
 from .compile_time import given
-from .emitter import apply_formula
+from .emitter import finish_tile
 
 _PARTS_AT_ONCE = tl.constexpr(8)  # their loads are in flight together
 
@@ -23,7 +23,7 @@ def deliver(sums, target, plane, row, column, slices: tl.constexpr):
             down = row + tl.arange(0, rows)[:, None]
             across = column + tl.arange(0, columns)[None, :]
             terms = [read_compact(term, plane, down, across) for term in target.terms]
-            sums = apply_formula(target.formula, sums, terms, target.scalars)
+            sums = finish_tile(target.formula, sums, terms, target.scalars)
         write_tile(target.out, plane, row, column, sums)
 
 

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from .addressing import address, locate, read_compact, read_tile, wait_for_inputs, write_tile
-from .compile_time import given
+from .addressing import address, locate, read_tile, wait_for_inputs, write_tile
 from .emitter import nearest_integer
 from .words import GROUP, encode_nibbles
 
@@ -19,41 +18,6 @@ def _begin(work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.const
 def _lifted_nibbles(values, lift: tl.constexpr):
     """0 to 15, from 4-bit values that have a byte each, whatever its high bits hold."""
     return (values.to(tl.int32) + lift) & 15
-
-
-@triton.jit
-def copy_tiles(
-    source, zeros, copy, work, rows: tl.constexpr, columns: tl.constexpr, overlapped: tl.constexpr
-):
-    """Copy `source` less any `zeros`. Columns that only `copy` has become 0."""
-    batch, row, column = _begin(work, rows, columns, overlapped)
-    values = read_tile(source, batch, row, column, rows, columns)
-    if given(zeros):
-        across = column + tl.arange(0, columns)[None, :]
-        zero = read_compact(zeros, batch, row + tl.arange(0, rows)[:, None], across)
-        values = tl.where(across < source.width, values.to(tl.int32) - zero, 0)
-    write_tile(copy, batch, row, column, values)
-
-
-@triton.jit
-def sum_rows(
-    source,
-    lift: tl.constexpr,
-    sums,
-    work,
-    rows: tl.constexpr,
-    columns: tl.constexpr,
-    overlapped: tl.constexpr,
-):
-    """`lift` is None unless `source` holds 4-bit values."""
-    batch, row, _ = _begin(work, rows, columns, overlapped)
-    total = tl.zeros((rows, 1), tl.int64)
-    for column in range(0, source.width, columns):
-        values = read_tile(source, batch, row, column, rows, columns).to(tl.int32)
-        if given(lift):
-            values = _lifted_nibbles(values, lift) - lift
-        total += tl.sum(values, 1, keep_dims=True)
-    write_tile(sums, batch, row, 0, total)
 
 
 @triton.jit

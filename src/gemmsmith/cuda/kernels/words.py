@@ -71,15 +71,41 @@ def byte_order(depth: tl.constexpr):
 
 
 @triton.jit
-def decode_bytes(words, signed: tl.constexpr, zeros, scales, operand: tl.constexpr):
+def widen_float8(bits):
+    """The two low bytes of each word, as a pair of float16."""
+    return assemble("{ .reg .b16 low; cvt.u16.u32 low, $1; cvt.rn.f16x2.e4m3x2 $0, low; }", tl.int32, bits)
+
+
+@triton.jit
+def low_half(pairs, half: tl.constexpr):
+    return assemble("{ .reg .b16 high; mov.b32 {$0, high}, $1; }", half, pairs)
+
+
+@triton.jit
+def decode_bytes(words, kind: tl.constexpr, zeros, scales, operand: tl.constexpr):
     """From (columns, K / 4) to (columns, K) in 16 bits; any `zeros` and `scales` broadcast to `words`."""
     columns: tl.constexpr = words.shape[0]
     depth: tl.constexpr = 4 * words.shape[1]
     span: tl.constexpr = min(depth, 64)
-    low = _byte_pair(words, 0x4140, signed, zeros, scales, operand)
-    high = _byte_pair(words, 0x4342, signed, zeros, scales, operand)
+    if kind == "float":
+        low, high = _float8_pair(words, scales, operand), _float8_pair(words >> 16, scales, operand)
+    else:
+        low = _byte_pair(words, 0x4140, kind == "signed", zeros, scales, operand)
+        high = _byte_pair(words, 0x4342, kind == "signed", zeros, scales, operand)
     runs = tl.join(low, high).reshape(columns, depth // span, 4, span // 16, 2, 2)
     return runs.permute(0, 1, 3, 5, 2, 4).reshape(columns, depth)
+
+
+@triton.jit
+def _float8_pair(bits, scales, operand: tl.constexpr):
+    pairs = widen_float8(bits)
+    if operand == tl.bfloat16:
+        low, high = (
+            low_half(pairs, tl.float16).to(tl.float32),
+            low_half(pairs >> 16, tl.float16).to(tl.float32),
+        )
+        pairs = assemble("cvt.rn.bf16x2.f32 $0, $2, $1;", tl.int32, low, high)
+    return _scale_and_split(pairs, scales, operand)
 
 
 @triton.jit
@@ -108,9 +134,8 @@ def _scale_and_split(pairs, scales, half: tl.constexpr):
     if given(scales):
         negative_zeros: tl.constexpr = 0x80008000 - (1 << 32)
         pairs = _fma(pairs, _doubled(scales, half), negative_zeros, half)
-    low = assemble("{ .reg .b16 high; mov.b32 {$0, high}, $1; }", half, pairs)
     high = assemble("{ .reg .b16 low; mov.b32 {low, $0}, $1; }", half, pairs)
-    return tl.join(low, high)
+    return tl.join(low_half(pairs, half), high)
 
 
 @triton.jit

@@ -47,7 +47,13 @@ INLINE void load_masked(
 }
 
 // Where each line of a block starts, in bytes. A reshaped block needs only the first.
-typedef struct { long a[M0], b[N0]; int columns; } cursor_t;
+typedef struct {
+    long a[M0], b[N0];
+    int columns;
+#if PATCHES
+    place_t pixels[M0];
+#endif
+} cursor_t;
 
 INLINE cursor_t open_blocks(const job_t *job, int batch, int row, int column) {
     cursor_t cursor;
@@ -55,6 +61,9 @@ INLINE cursor_t open_blocks(const job_t *job, int batch, int row, int column) {
 #if A_RESHAPED
     const int a_block = min(row, job->m - 1) / M0;
     cursor.a[0] = a_offset(job, batch, a_block / A_SIDE) + 4 * slab_index(A_SLAB, a_block % A_SIDE, 0, 0);
+#elif PATCHES
+    cursor.a[0] = a_offset(job, batch, 0);
+    UNROLLED for (int i = 0; i < M0; i++) cursor.pixels[i] = find_pixel(job, min(row + i, job->m - 1));
 #else
     UNROLLED for (int i = 0; i < M0; i++) cursor.a[i] = a_offset(job, batch, min(row + i, job->m - 1));
 #endif
@@ -98,6 +107,22 @@ INLINE void read_a(uint words[M0 * A_RUN], const job_t *job, const cursor_t *cur
     uint stored[M0 * A_RUN];
     UNROLLED for (int i = 0; i < M0 * A_RUN / run; i++) load_aligned(stored + i * run, run, start + 4 * i * pitch);
     UNROLLED for (int i = 0; i < M0 * A_RUN; i++) words[i] = stored[stored_index(i, M0, A_RUN, A_ALONG_K)];
+#elif PATCHES && A_ALIGNED
+    const place_t tap = find_tap(A_TYPE, job, k);
+    UNROLLED for (int i = 0; i < M0; i++) {
+        UNROLLED for (int j = 0; j < A_RUN; j++) words[i * A_RUN + j] = k < k_end ? padding(job) : 0;
+        if (k < k_end && in_image(job, cursor->pixels[i], tap)) {
+            load_aligned(words + i * A_RUN, A_RUN, job->a + cursor->a[0] + cursor->pixels[i].offset + tap.offset);
+        }
+    }
+#elif PATCHES
+    UNROLLED for (int j = 0; j < K0; j++) {
+        const place_t tap = find_tap(A_TYPE, job, k + j);
+        UNROLLED for (int i = 0; i < M0; i++) {
+            const uint bits = k + j < k_end ? read_tap(A_TYPE, job, job->a + cursor->a[0], cursor->pixels[i], tap) : 0;
+            put_bits(A_TYPE, words + i * A_RUN, j, bits);
+        }
+    }
 #else
     read_in_place(A_TYPE, A_ALIGNED, M0, words, job->a, cursor->a, job->a_step, k, k_end);
 #endif

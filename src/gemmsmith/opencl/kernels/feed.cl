@@ -21,6 +21,11 @@ typedef struct { global const uint4 *vector; int word; } source_t;
 typedef struct {
     source_t a[A_COPIES], b[B_COPIES];
     int words;  // of K that remain
+#if PATCHES
+    global const uchar *images;
+    place_t pixels[A_COPIES];
+    int k, k_end;  // all of a work item's vectors of `a` start at the same k
+#endif
 } feed_t;
 
 // Rows of a plain `a` are shuffled within themselves, so that any eight in a column fall in different banks.
@@ -47,6 +52,10 @@ INLINE feed_t open_feed(const job_t *job, const tile_t *tile) {
         const int row = tile->row + vector / PANEL_VECTORS * PANEL;
         const long panel = a_offset(job, tile->batch, min(row, job->m - 1) / PANEL);
         feed.a[i] = in_panel(job->a + panel + PANEL * skipped, vector, row < job->m);
+#elif PATCHES
+        feed.pixels[i] = find_pixel(job, min(tile->row + (int)(vector / ROW_VECTORS), job->m - 1));
+        feed.images = job->a + a_offset(job, tile->batch, 0);
+        feed.k = tile->k_begin + item % ROW_VECTORS * 4 * PER_WORD(A_TYPE), feed.k_end = tile->k_end;
 #else
         const int row = tile->row + vector / ROW_VECTORS, within = vector % ROW_VECTORS;
         const long start = a_offset(job, tile->batch, min(row, job->m - 1));
@@ -75,13 +84,35 @@ INLINE void copy_vector(local uint4 *target, source_t *source, int words, const 
     source->vector += advance;
 }
 
-INLINE void start_stage(feed_t *feed, local uint4 *stage) {
+#if PATCHES
+// One vector of a patch. If it may straddle taps, its values are gathered one by one.
+INLINE void copy_patch(local uint4 *target, const job_t *job, const feed_t *feed, place_t pixel) {
+#if A_ALIGNED
+    const place_t tap = find_tap(A_TYPE, job, feed->k);
+    const bool wanted = feed->k < feed->k_end, seen = wanted && in_image(job, pixel, tap);
+    source_t source = {(global const uint4 *)(feed->images + (seen ? pixel.offset + tap.offset : 0)), 0};
+    if (wanted && !seen && padding(job)) *target = padding(job);
+    else copy_vector(target, &source, seen, 0);
+#else
+    uint words[4];
+    UNROLLED for (int j = 0; j < 4 * PER_WORD(A_TYPE); j++) {
+        const place_t tap = find_tap(A_TYPE, job, feed->k + j);
+        put_bits(A_TYPE, words, j, feed->k + j < feed->k_end ? read_tap(A_TYPE, job, feed->images, pixel, tap) : 0);
+    }
+    *target = (uint4)(words[0], words[1], words[2], words[3]);
+#endif
+}
+#endif
+
+INLINE void start_stage(const job_t *job, feed_t *feed, local uint4 *stage) {
     const uint item = get_local_id(0);
     UNROLLED for (int i = 0; i < A_COPIES; i++) {
         const uint vector = item + i * ITEMS;
         if (A_VECTORS % ITEMS && vector >= A_VECTORS) continue;
 #if A_RESHAPED
         copy_vector(stage + vector, &feed->a[i], feed->words, PANEL_VECTORS);
+#elif PATCHES
+        copy_patch(stage + row_slot(vector / ROW_VECTORS, vector % ROW_VECTORS), job, feed, feed->pixels[i]);
 #else
         const int slot = row_slot(vector / ROW_VECTORS, vector % ROW_VECTORS);
         copy_vector(stage + slot, &feed->a[i], feed->words, ROW_VECTORS);
@@ -93,6 +124,9 @@ INLINE void start_stage(feed_t *feed, local uint4 *stage) {
         copy_vector(stage + A_VECTORS + vector, &feed->b[i], feed->words, PANEL_VECTORS);
     }
     feed->words -= STAGE_WORDS;
+#if PATCHES
+    feed->k += STAGE_WORDS * PER_WORD(A_TYPE);
+#endif
 #if ASYNC_COPIES
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif

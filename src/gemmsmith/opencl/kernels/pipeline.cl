@@ -4,7 +4,7 @@
 INLINE void sum_tile(sums_t *sums, const job_t *job, const tile_t *tile, local uint4 *stages) {
     feed_t feed = open_feed(job, tile);
     const int count = DIVIDE_UP(feed.words, STAGE_WORDS);
-    UNROLLED for (int i = 0; i < STAGES; i++) start_stage(&feed, stages + i * STAGE_VECTORS);
+    UNROLLED for (int i = 0; i < STAGES; i++) start_stage(job, &feed, stages + i * STAGE_VECTORS);
     AWAIT_STAGES(STAGES - 1);
 
     int slot = 0;
@@ -18,7 +18,7 @@ INLINE void sum_tile(sums_t *sums, const job_t *job, const tile_t *tile, local u
                 local uint4 *spent = stages + slot;
                 slot = slot == (STAGES - 1) * STAGE_VECTORS ? 0 : slot + STAGE_VECTORS;
                 next = read_step(stages + slot, 0);
-                start_stage(&feed, spent);
+                start_stage(job, &feed, spent);
             } else {
                 next = read_step(stages + slot, step + 1);
             }

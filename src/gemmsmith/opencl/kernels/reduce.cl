@@ -19,16 +19,25 @@ INLINE int item_of_slice(int slice) {
     return ALONG_K ? item / SLICES * SLICES + slice : slice * LINES + item % LINES;
 }
 
+INLINE uint read_value(const job_t *job, global const uchar *start, int row, int k) {
+#if PATCHES
+    return read_tap(SOURCE_TYPE, job, start, find_pixel(job, row), find_tap(SOURCE_TYPE, job, k));
+#else
+    return load_bits(SOURCE_TYPE, start + k * job->source_step);
+#endif
+}
+
 #ifndef TARGET_TYPE
 
 KERNEL sum_lines(PARAMETERS) {
     local long partial[ITEMS];
     const job_t job = JOB;
     const share_t share = take_share(&job, job.m);
-    global const uchar *start = source + source_offset(&job, share.batch, share.line);
+    const int row = share.line;
+    global const uchar *start = source + source_offset(&job, share.batch, row);
     long sum = 0;
     _Pragma("unroll 8") for (int k = share.slice; k < job.k; k += SLICES) {
-        sum += as_level(SOURCE_TYPE, load_bits(SOURCE_TYPE, start + k * job.source_step));
+        sum += as_level(SOURCE_TYPE, read_value(&job, start, row, k));
     }
     partial[get_local_id(0)] = sum;
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -52,7 +61,7 @@ KERNEL quantize_rows(PARAMETERS) {
     // Magnitudes order as their bits do, with NaN above all, so a NaN reaches the scale and then the whole row.
     uint peak = 0;
     _Pragma("unroll 4") for (int k = first + share.slice; k < end; k += SLICES) {
-        const float value = as_real(SOURCE_TYPE, load_bits(SOURCE_TYPE, start + k * job.source_step));
+        const float value = as_real(SOURCE_TYPE, read_value(&job, start, row, k));
         peak = max(peak, as_uint(value) & 0x7FFFFFFF);
     }
     partial[get_local_id(0)] = peak;
@@ -63,7 +72,7 @@ KERNEL quantize_rows(PARAMETERS) {
 
     global uchar *written = target + target_offset(&job, share.batch, row);
     _Pragma("unroll 4") for (int k = first + share.slice; k < end; k += SLICES) {
-        const float value = as_real(SOURCE_TYPE, load_bits(SOURCE_TYPE, start + k * job.source_step));
+        const float value = as_real(SOURCE_TYPE, read_value(&job, start, row, k));
         const float level = scale > 0 ? clamp(rint(value / scale), -127.0f, 127.0f) : 0;
         if (TARGET_TYPE == F32) ((global float *)written)[k] = level * scale;
         else ((global char *)written)[k] = level;

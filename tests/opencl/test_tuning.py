@@ -1,4 +1,4 @@
-"""The tuner, and the file in which it keeps what it finds."""
+"""OpenCL's candidates, and the file in which the tuner keeps what it finds."""
 
 import json
 import random
@@ -10,15 +10,17 @@ import pytest
 import gemmsmith as gs
 from gemmsmith import opencl
 from gemmsmith.core.tuning import TuningFile, size_class
+from gemmsmith.tuning.samples import KINDS, Sample
+from gemmsmith.tuning.tuner import Trial
 from tests.opencl.cases import rows
 
 pytest.importorskip("pyopencl")
 
-from gemmsmith.opencl import tuner, winners
+
+from gemmsmith.opencl import winners
 from gemmsmith.opencl.config import Config
-from gemmsmith.opencl.samples import WORKLOADS, Sample
+from gemmsmith.opencl.rig import Rig
 from gemmsmith.opencl.search import neighbours
-from gemmsmith.opencl.timing import Stopwatch
 from gemmsmith.opencl.winners import Winner
 
 SHAPE = (24, 40, 48)
@@ -36,24 +38,11 @@ def backend(queue, tmp_path, monkeypatch):
     return backend
 
 
-def stop_after(count):
-    """A progress callback that interrupts when candidate `count` + 1 is announced."""
-    seen = []
-
-    def progress(fraction, text):
-        assert 0 <= fraction <= 1
-        seen.append(text)
-        if len(seen) > count:
-            raise KeyboardInterrupt
-
-    return progress
-
-
 def test_selection_and_packing_use_what_was_kept(backend, rng):
     m, n, k = SHAPE
     a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((m, k), (k, n)))
     early = gs.Gemm(b, device="opencl")
-    key = winners.problem_key(tuner.Rig(backend, stopwatch(backend), sample(), packed=True).problem)
+    key = winners.problem_key(Trial(Rig(backend), Sample(KINDS["float32"], *SHAPE), packed=True).problem)
     backend.tuning.keep(key, Winner(UNUSUAL, SHAPE, 1e-3).to_json())
 
     layer = gs.Gemm(b, device="opencl")
@@ -63,42 +52,13 @@ def test_selection_and_packing_use_what_was_kept(backend, rng):
     assert winners.tuning_file(backend.runtime.device).read() == {key: Winner(UNUSUAL, SHAPE, 1e-3)}
 
 
-def stopwatch(backend):
-    return Stopwatch(backend.runtime.context, backend.runtime.device)
-
-
-def sample():
-    return Sample(WORKLOADS["float32"], *SHAPE)
-
-
-def test_an_interrupted_search_keeps_what_it_found(backend):
-    with pytest.raises(KeyboardInterrupt):
-        tuner.tune("opencl", [SHAPE], ["float32"], 1e6, stop_after(1))
-    [winner] = backend.tuning.read().values()
-    assert winner.shape == SHAPE
-
-
-def test_a_wrong_candidate_never_wins(backend, monkeypatch):
-    monkeypatch.setattr(tuner.Rig, "prepare", lambda *_: lambda: None)  # very fast, and writes nothing
-    with pytest.raises(KeyboardInterrupt):
-        tuner.tune("opencl", [SHAPE], ["float32"], 1e6, stop_after(12))
-    assert backend.tuning.read() == {}
-
-
-def test_the_budget_ends_the_search(backend):
-    [result, *_] = tuner.tune("opencl", [SHAPE], ["float32"], 2.0, lambda *_: None)
-    assert result["kernel"] in [kernel.name for kernel in gs.kernels("opencl")]
-    assert (result["shape"], result["wrong"]) == (list(SHAPE), 0)
-    assert result["speedup"] >= 1
-
-
 def assert_all_right(backend, configs):
     workloads = {"f32": "float16", "f16": "float16", "tf32": "fast-math", "s8": "int8"}
-    timer = stopwatch(backend)
+    rig = Rig(backend)
     for config in configs:
-        drawn = Sample(WORKLOADS[workloads[config.arithmetic]], 37, 70, 133)
-        rig = tuner.Rig(backend, timer, drawn, packed=config.method != "native")
-        assert rig.mismatch(rig.prepare(config)) is None, config
+        kind = KINDS["int4" if config.method == "gemv_ptx" else workloads[config.arithmetic]]
+        _, mismatch = Trial(rig, Sample(kind, 37, 70, 133), packed=config.method != "native").prepare(config)
+        assert mismatch is None, config
 
 
 @pytest.mark.parametrize("interleave", [False, True])
@@ -113,11 +73,6 @@ def test_each_order_of_a_reshaped_block(interleave, transpose, backend):
 @pytest.mark.parametrize("row", rows(), ids=lambda row: row.name)
 def test_every_candidate_next_to_a_row_is_right(row, backend):
     assert_all_right(backend, neighbours(row.config, backend.profile))
-
-
-def test_an_unknown_type(backend):
-    with pytest.raises(ValueError, match="use any of float32"):
-        tuner.tune("opencl", None, ["float8"], 1.0, lambda *_: None)
 
 
 def test_size_classes():
