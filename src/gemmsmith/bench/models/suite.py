@@ -63,7 +63,10 @@ def torch_model(name: str, attention: str = "sdpa") -> Any:
 
     class Text(torch.nn.Module):
         def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
-            return self.get_submodule("model")(input_ids, attention_mask, token_type_ids)[0]
+            encoder = self.get_submodule("model")
+            if attention == "eager":
+                return _as_published(encoder, input_ids, attention_mask, token_type_ids)
+            return encoder(input_ids, attention_mask, token_type_ids)[0]
 
     class Image(torch.nn.Module):
         def forward(self, pixel_values: Any) -> Any:
@@ -72,6 +75,23 @@ def torch_model(name: str, attention: str = "sdpa") -> Any:
     wrapper = Text() if architecture.sizes else Image()
     wrapper.add_module("model", model)
     return wrapper.eval().requires_grad_(False)
+
+
+def _as_published(bert: Any, tokens: Any, mask: Any, segments: Any) -> Any:
+    """BERT in the steps that published files have, which are the ones that ONNX Runtime's optimiser fuses."""
+    tables, heads = bert.embeddings, bert.config.num_attention_heads
+    depth = bert.config.hidden_size // heads
+    x = tables.word_embeddings(tokens) + tables.token_type_embeddings(segments)
+    x = tables.LayerNorm(x + tables.position_embeddings(tables.position_ids[:, : tokens.shape[1]]))
+    penalty = (1.0 - mask[:, None, None, :].float()) * -3.4028234663852886e38
+    for layer in bert.encoder.layer:
+        own = layer.attention.self
+        projections = own.query(x), own.key(x), own.value(x)
+        q, k, v = (each.view(*each.shape[:2], heads, depth).transpose(1, 2) for each in projections)
+        mixed = ((q @ k.transpose(2, 3) / depth**0.5 + penalty).softmax(-1) @ v).transpose(1, 2)
+        x = layer.attention.output(mixed.reshape(*mixed.shape[:2], heads * depth), x)
+        x = layer.output(layer.intermediate(x), x)
+    return x
 
 
 def _export(source: Path, path: Path) -> None:
