@@ -14,12 +14,7 @@ from gemmsmith.verify.trial import Trial
 FAMILY_SIZE = 50
 _OPERANDS: list[tuple[tuple[str, ...], tuple[str, ...]]]
 _OPERANDS = [(FLOATS, FLOATS)] * 3 + [(BYTES, BYTES)] * 3 + [(FLOATS, BYTES + NIBBLES)] * 3
-_OPERANDS += [
-    (FLOATS + BYTES, NARROW),
-    (BYTES, NIBBLES),
-    (WIDE, WIDE),
-    (FLOATS + BYTES + WIDE, FLOATS + BYTES + WIDE),
-]
+_OPERANDS += [(FLOATS + BYTES, NARROW), (BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
 
 
 def random_case(seed: int, device: str = "cpu") -> Case:
