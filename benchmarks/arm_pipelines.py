@@ -96,10 +96,18 @@ def inner_loops(unit: jit.Generator) -> list[list[str]]:
     return loops
 
 
+def _runs_along_k(loop: list[str]) -> bool:
+    """It multiplies, unlike a copy of an edge's lanes; so do those that finish ZA's rows or prefetch them."""
+    text = "\n".join(loop)
+    multiplies = re.search(r"^\w*(ml[as]l?2?|mull?2?|madd?|dot|mopa)\b", text, re.MULTILINE)
+    reads_za = re.search(r"^mova?\tz\d.*, za", text, re.MULTILINE)
+    only_prefetches = "prfm" in text and not re.search(r"\b[qvz]\d", text)
+    return bool(multiplies) and not reads_za and not only_prefetches
+
+
 def spills(unit: jit.Generator) -> list[str]:
-    """The uses of the stack in loops along K, which unlike those that copy an edge's lanes do multiply."""
-    multiplies = re.compile(r"\w*(ml[as]l?2?|mull?2?|madd?|dot|mopa)\b")
-    loops = [loop for loop in inner_loops(unit) if any(map(multiplies.match, loop))]
+    """The uses of the stack in loops along K."""
+    loops = list(filter(_runs_along_k, inner_loops(unit)))
     assert loops, f"found no inner loop in {unit}"
     return [line for loop in loops for line in loop if _STACK.search(line)]
 

@@ -1,4 +1,5 @@
 import os
+from fnmatch import fnmatchcase
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -24,10 +25,25 @@ def pytest_configure(config):
     os.environ.setdefault("GEMMSMITH_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
 
 
+def is_usual(item):
+    marker = item.get_closest_marker("usual")
+    named = not marker or any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args)
+    return named and not item.get_closest_marker("exhaustive")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    cases = yield
+    marked = isinstance(cases, list) and cases and cases[0].get_closest_marker("usual")
+    if marked and not any(map(is_usual, cases)):
+        pytest.fail(f"{marked.args} matches no case of {cases[0].originalname}", pytrace=False)
+    return cases
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from benchmarks.arm_pipelines import MAIN_KERNELS, arm_kernels, microkernels, sp
 from tests.support import unavailable
 
 
+@pytest.mark.usual("neon*_hybrid_[fs]*-n1", "*-neoverse-v2")
 @pytest.mark.parametrize(("name", "core"), MAIN_KERNELS, ids=lambda value: getattr(value, "name", value))
 def test_a_main_kernel_fills_the_multiply_pipes(name, core):
     llvm_mca = arm_pipelines.find_llvm_mca() or unavailable("no recent llvm-mca; install llvm-19")
@@ -24,6 +25,9 @@ def each_row():
                 yield pytest.param(kernel, id=f"{name}-{length}")
 
 
+@pytest.mark.usual(
+    "neon*_hybrid_[fs]*_6x16-16", "i8mm_interleaved_s8_*", "sme2_*_f32_2vlx2vl-64", "sve_*_f32_5x16-*"
+)
 @pytest.mark.parametrize("kernel", list(each_row()))
 def test_no_inner_loop_spills(kernel):
     found = [spills(unit) for unit in microkernels(kernel)]

@@ -23,11 +23,23 @@ def first_with(name, among):
     return next((model for model in among if any(kernel.name == name for kernel in model.kernels())), None)
 
 
+def usual_kernels():
+    """The first row of each kind of multiplier, for floats and for integers, with its model."""
+    first = {}
+    for model in models.USUAL:
+        for kernel in model.kernels():
+            kind = type(kernel.multiplier), kernel.multiplier.sums.is_float
+            first.setdefault(kind, (model, kernel.name))
+    return set(first.values())
+
+
+USUAL_KERNELS = usual_kernels()
+
+
 def each_kernel():
-    """For every change, each row on one model that has it. Exhaustively, each row on every model."""
     for model in models.RUNNABLE:
         for kernel in model.kernels():
-            yield on(model, kernel.name, usual=first_with(kernel.name, models.USUAL) == model)
+            yield on(model, kernel.name, usual=(model, kernel.name) in USUAL_KERNELS)
 
 
 EMULATED = [model for model in models.RUNNABLE if model != models.THIS_MACHINE]
@@ -64,7 +76,7 @@ def test_detection(model, on_arm):
 @each_model
 def test_compute_librarys_bits(model, on_arm, exhaustive):
     names = [kernel.name for kernel in model.kernels() if "_s8_" in kernel.name or "_u8_" in kernel.name]
-    names = [name for name in names if exhaustive or first_with(name, models.USUAL) == model]
+    names = [name for name in names if exhaustive or (model, name) in USUAL_KERNELS]
     runs, wrong = on_arm(checks.compute_library_mismatches, tuple(names))
     assert (len(runs), wrong) == (5 * len(names), [])
 
@@ -93,7 +105,7 @@ def test_the_callers_za_is_saved(model, on_arm):
     assert note == 0
 
 
-@pytest.mark.parametrize("model", [on(model) for model in EMULATED if model == models.APPLE_M4])
+@pytest.mark.parametrize("model", [on(model, usual=False) for model in EMULATED if model == models.APPLE_M4])
 def test_the_host_compiles_the_same_code_as_an_arm_process(model, on_arm):
     unit = next(microkernels(model.kernels()[0]))
     assert on_arm(checks.compiled_here, unit) == jit.object_code(unit, model.triple)

@@ -1,7 +1,6 @@
 """Which kernel each Arm CPU gets. Selection depends only on a CPU's description, so nothing is emulated."""
 
 import functools
-import platform
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,13 @@ import pytest
 from benchmarks.arm_pipelines import microkernels
 from gemmsmith.core.backend import Purpose
 from gemmsmith.core.selection import select
+from gemmsmith.cpu.compiler import jit
 from gemmsmith.cpu.host import machine, system
 from gemmsmith.cpu.planning.table import CpuTable
 from gemmsmith.verify import Case, Trial, legal
 from gemmsmith.verify.case import BYTES, FLOATS, NIBBLES
 from tests.arm import models
+from tests.cpu.test_system import RecordedMac
 
 PRODUCTS: dict[str, dict[str, Any]] = {
     "float32": {},
@@ -150,25 +151,21 @@ def test_compiled_code_is_keyed_by_the_vector_length():
     assert repr(short.isa) != repr(long.isa)
 
 
+def detected(monkeypatch, host):
+    monkeypatch.setattr(jit, "architecture", lambda: "aarch64")
+    monkeypatch.setattr(system, "running", lambda: host)
+    return machine.detect()
+
+
 def test_a_vector_length_without_kernels_is_passed_over(monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(system, "arm_features", lambda: {"neon", "dotprod", "sve", "sme2"})
-    monkeypatch.setattr(system, "arm_vector_bytes", lambda: (48, 128))
-    assert machine.detect().features == {"neon", "dotprod"}
+    host = RecordedMac({})
+    host.arm_features = lambda: {"neon", "dotprod", "sve", "sme2"}
+    host.arm_vector_bytes = lambda: (48, 128)
+    assert detected(monkeypatch, host).features == {"neon", "dotprod"}
 
 
 def test_macos_settings_are_read_as_features(monkeypatch):
-    names = ["neon", *(f"arm.FEAT_{feature}" for feature in ("DotProd", "I8MM", "BF16", "SME2"))]
-    settings = {f"hw.optional.{name}": 1 for name in names} | {"hw.optional.arm.sme_max_svl_b": 64}
-    monkeypatch.setattr(platform, "machine", lambda: "arm64")
-    monkeypatch.setattr(system, "_IS_LINUX", False)
-    monkeypatch.setattr(system, "sysctl", lambda name: settings.get(name, 0))
-    assert CpuTable(machine.detect()).instruction_sets == [
-        "sme2",
-        "bf16",
-        "i8mm",
-        "neondot",
-        "neon",
-        "generic",
-    ]
-    assert machine.detect().streaming_bytes == 64
+    names = (f"optional.arm.FEAT_{feature}" for feature in ("DotProd", "I8MM", "BF16", "SME2"))
+    cpu = detected(monkeypatch, RecordedMac(dict.fromkeys(names, 1) | {"optional.arm.sme_max_svl_b": 64}))
+    assert CpuTable(cpu).instruction_sets == ["sme2", "bf16", "i8mm", "neondot", "neon", "generic"]
+    assert cpu.streaming_bytes == 64
