@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "": LIBRARY,
     "graph": {"core", "cpu", "operators"},
     "onnx": {"core", "cpu", "operators", "graph"},
-    "torch": LIBRARY,
+    "torch": LIBRARY | {"graph"},
     "verify": LIBRARY | {"reference"},
     "tuning": LIBRARY | {"reference"},
     "bench": LIBRARY | {"tuning", "reference", "verify", "torch", "onnx"},

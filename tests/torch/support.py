@@ -2,6 +2,7 @@ from contextlib import contextmanager
 
 import torch
 
+from gemmsmith.torch.compiler import backend
 from gemmsmith.torch.packed_module import PackedModule
 
 _PRODUCTS = ("aten::linear", "aten::addmm", "aten::mm", "aten::matmul", "aten::convolution", "aten::bmm")
@@ -36,3 +37,7 @@ def untouched(model):
     before = state()
     yield
     assert state() == before
+
+
+def compiled(model, dynamic=None, fullgraph=False, **options):
+    return torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options)

@@ -18,6 +18,7 @@ class Term(NamedTuple):
     lookup    the same, as many bytes further on as its one argument says
     index     its first argument, which must lie in −limit … limit − 1 for a second argument `limit`;
               a negative one counts from the end
+    position  the same, but it must not be negative
 
     A 16-bit float is computed in float32, and rounded only by a cast or a store.
     """

@@ -15,7 +15,7 @@ from ..core.activation import Activation
 from ..core.dtypes import FLOAT32, INT32, NIBBLES, DType
 from ..core.expression import BOOL, SCAN
 from ..core.sizes import Int, Size, largest, same, smallest
-from .ir import OPS, Declined, Node, Op, Shape, is_one, number_of, same_shape
+from .ir import OPS, Declined, Graph, Node, Op, Shape, is_one, number_of, same_shape
 from .views import axis_of, broadcast_shapes, expand, inverse, order_of, peel, reshape, transpose, with_rank
 
 COMPARISONS = ("eq", "lt", "le")
@@ -34,7 +34,7 @@ def apply(function: str, *operands: Node | Int | float) -> Node:
     wrong = function in (_OF_INTEGERS if dtype.is_float else _OF_FLOATS)
     if wrong or dtype in NIBBLES or (dtype is BOOL and function not in _OF_BOOLS):
         raise Declined(f"there is no {function} of {dtype}")
-    nodes = [each if isinstance(each, Node) else number(each, dtype, typed[0]) for each in operands]
+    nodes = [each if isinstance(each, Node) else number(each, dtype, graph) for each in operands]
     if function == "select" and nodes[0].dtype is not BOOL:
         raise TypeError(f"a condition has the type {nodes[0].dtype}")
     # Exporters write a mask that lets every query see as "position ≥ 0", which would give it a row for each.
@@ -43,10 +43,8 @@ def apply(function: str, *operands: Node | Int | float) -> Node:
     return elementwise(function, nodes, BOOL if function in COMPARISONS else dtype)
 
 
-def number(value: Int | float, dtype: DType, beside: Node) -> Node:
-    if type(value) is Size:
-        return cast(beside.graph.sizes(value), dtype)
-    return beside.graph.constant(value, dtype)
+def number(value: Int | float, dtype: DType, graph: Graph) -> Node:
+    return cast(graph.sizes(value), dtype) if type(value) is Size else graph.constant(value, dtype)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -136,6 +134,22 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
 def widened(x: Node) -> Node:
     """For work whose intermediate results could overflow a 16-bit float."""
     return cast(x, FLOAT32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def is_nan(x: Node) -> Node:
+    return apply("not", apply("eq", x, x))
+
+
+def sign(x: Node) -> Node:
+    one = x.graph.constant(1, x.dtype)
+    below = apply("select", apply("lt", x, 0), apply("sub", 0, one), x)
+    return apply("select", apply("lt", 0, x), one, below)
+
+
+def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
+    peak = reduce("reduce_max", x, axes)
+    peak = apply("select", apply("lt", apply("abs", peak), math.inf), peak, 0)
+    return apply("add", apply("log", reduce("reduce_sum", apply("exp", apply("sub", x, peak)), axes)), peak)
 
 
 def cumsum(x: Node, axis: int) -> Node:

@@ -6,11 +6,12 @@ from typing import Any
 
 from ..core.attention import describe_attention
 from ..core.dtypes import FLOATS
+from ..core.sizes import same
 from ..cpu.attention.steps import add_attention
 from ..cpu.runtime.program import Program
-from .ir import OPS, Declined, Node, Op
+from .ir import OPS, Declined, Node, Op, same_shape
 from .lowering import Lowering
-from .views import broadcast_shapes, expand, reshape, transpose, with_rank
+from .views import broadcast_shapes, expand, replaced, reshape, transpose, with_rank, without_axes
 
 
 def attend(
@@ -36,6 +37,8 @@ def attend(
         or (heads != k.shape[-3] and heads % k.shape[-3])
     ):
         raise ValueError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not agree")
+    if (keys := _unrepeated(k)) and (values := _unrepeated(v)) and same(keys.shape[-3], values.shape[-3]):
+        k, v = keys, values
     batch = broadcast_shapes(*(each.shape[:-3] for each in (q, k, v)))
     operands, scores = {"q": q, "k": k, "v": v}, (*batch, heads, queries, k.shape[-2])
     if mask is not None:
@@ -49,6 +52,17 @@ def attend(
     shape = (*batch, queries, heads, v.shape[-1])
     result = _swap_heads(q.graph.add("attention", operands, shape, q.dtype, **options))
     return reshape(result, result.shape[-rank:])
+
+
+def _unrepeated(x: Node) -> Node | None:
+    """The heads that `x` repeats for a group of queries each, which attention does without a copy."""
+    if x.op != "reshape" or x.inputs[0].op != "expand":
+        return None
+    spread = x.inputs[0].shape
+    heads = x.inputs[0].inputs[0]
+    if len(spread) != x.rank + 1 or not same_shape(spread[:-4] + spread[-2:], x.shape[:-3] + x.shape[-2:]):
+        return None
+    return without_axes(heads, [-3]) if same_shape(heads.shape, replaced(spread, x.rank - 2, 1)) else None
 
 
 def split_heads(x: Node, heads: int) -> Node:

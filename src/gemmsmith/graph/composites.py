@@ -34,16 +34,21 @@ def clamp(x: Node, low: Node | float | None, high: Node | float | None) -> Node:
     return x if high is None else apply("min", x, high)
 
 
-def softmax(x: Node, axis: int) -> Node:
+def softmax(x: Node, axis: int, zeros: bool = False) -> Node:
+    """A row of −∞ gives NaN, or else `zeros`."""
     if not x.dtype.is_float:
         raise TypeError(f"a softmax needs floats, not {x.dtype}")
-    return x.graph.add("softmax", [x], x.shape, x.dtype, axis=axis_of(axis, x.rank))
+    return x.graph.add("softmax", [x], x.shape, x.dtype, axis=axis_of(axis, x.rank), zeros=zeros)
 
 
 def _expand_softmax(node: Node) -> Node:
     x, axes = widened(node.inputs[0]), [node.attributes["axis"]]
-    powers = apply("exp_of_negative", apply("sub", x, reduce("reduce_max", x, axes)))
-    return cast(apply("mul", powers, apply("div", 1, reduce("reduce_sum", powers, axes))), node.dtype)
+    peak = reduce("reduce_max", x, axes)
+    powers = apply("exp_of_negative", apply("sub", x, peak))
+    shares = apply("mul", powers, apply("div", 1, reduce("reduce_sum", powers, axes)))
+    if node.attributes["zeros"]:
+        shares = apply("select", apply("eq", peak, -np.inf), 0, shares)
+    return cast(shares, node.dtype)
 
 
 def log_softmax(x: Node, axis: int) -> Node:
@@ -142,7 +147,7 @@ def pad(
         return x
     if order := order_of(x):
         return transpose(pad(x.inputs[0], [amounts[axis] for axis in inverse(order)], mode, value), order)
-    value = number(0, x.dtype, x) if value is None else reshape(value, ())
+    value = number(0, x.dtype, x.graph) if value is None else reshape(value, ())
     shape = tuple(size + before + after for size, (before, after) in zip(x.shape, amounts, strict=True))
     node = x.graph.add("pad", [x, value], shape, x.dtype, amounts=amounts)
     return _expand_pad(node) if x.static else node

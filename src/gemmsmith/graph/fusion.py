@@ -150,12 +150,12 @@ class RowStep:
 
     def _look_up(self, node: Node) -> int:
         table, *indices = node.inputs
-        offset = None
+        offset, kind = None, "index" if node.attributes["from_end"] else "position"
         for axis, index in enumerate(indices):
             limit, stride = (
                 self._load(INT64, partial(_measure, table, axis, what)) for what in ("size", "stride")
             )
-            checked = self._term("index", INT64, self._position(index), limit)
+            checked = self._term(kind, INT64, self._position(index), limit)
             self._checks[checked] = node.names, table.shape[axis]
             part = self._term("mul", INT64, checked, stride)
             offset = part if offset is None else self._term("add", INT64, offset, part)

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from ..core.dtypes import INT64, NIBBLES, DType
 from ..core.expression import BOOL
 from ..core.sizes import Int
-from .arithmetic import apply, cast, elementwise, reduce
+from .arithmetic import apply, cast, elementwise, is_nan, reduce
 from .ir import OPS, Graph, Node, Op, sizes_of
 from .lowering import Lowering, Place
-from .views import axis_of, broadcast_shapes, narrow, replaced, reshape, transpose
+from .views import axis_of, broadcast_shapes, concat, narrow, replaced, reshape, transpose
 
 
 def counter(graph: Graph, count: Int, start: Int = 0, step: int = 1, dtype: DType = INT64) -> Node:
@@ -27,10 +27,21 @@ def positions(x: Node, axis: int) -> Node:
     return reshape(counter(x.graph, x.shape[axis]), replaced((1,) * x.rank, axis, x.shape[axis]))
 
 
-def lookup(table: Node, indices: Sequence[Node]) -> Node:
-    """The indices choose along the first axes of `table`; they and its other axes broadcast together."""
+def triangle(x: Node, diagonal: Node | Int, upper: bool) -> Node:
+    """As `np.triu` or `np.tril`."""
+    rows, columns = (positions(x, axis_of(axis, x.rank)) for axis in (-2, -1))
+    edge = apply("add", rows, diagonal)
+    return apply("select", apply("le", *(edge, columns)[:: 1 if upper else -1]), x, 0)
+
+
+def lookup(table: Node, indices: Sequence[Node], from_end: bool = True) -> Node:
+    """The indices choose along the first axes of `table`; they and its other axes broadcast together.
+
+    A negative one counts `from_end`, or else is out of range.
+    """
     shape = broadcast_shapes(table.shape[len(indices) :], *(index.shape for index in indices))
-    return table.graph.add("lookup", [table, *map(_as_indices, indices)], shape, table.dtype)
+    nodes = [table, *map(_as_indices, indices)]
+    return table.graph.add("lookup", nodes, shape, table.dtype, from_end=from_end)
 
 
 def _as_indices(node: Node) -> Node:
@@ -39,31 +50,32 @@ def _as_indices(node: Node) -> Node:
     return cast(node, INT64)
 
 
-def gather(x: Node, indices: Node, axis: int) -> Node:
+def gather(x: Node, indices: Node, axis: int, from_end: bool = True) -> Node:
     """As `np.take`."""
     axis, indices = axis_of(axis, x.rank), _as_indices(indices)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if indices.static and indices.is_scalar:
         (index,) = sizes_of(indices)
-        if not -size <= index < size:
+        if not -size * from_end <= index < size:
             raise IndexError(f"the index {index} is out of range for an axis of {size}")
         chosen = narrow(x, axis, index + size if index < 0 else index, 1)
         return reshape(chosen, before + indices.shape + after)
     if x.op == "dequantize" and x.inputs[0].dtype not in NIBBLES and all(p.is_scalar for p in x.inputs[1:]):
         parameters = [reshape(each, ()) for each in x.inputs[1:]]  # so that the table stays small
-        return elementwise("dequantize", [gather(x.inputs[0], indices, axis), *parameters], x.dtype)
+        return elementwise("dequantize", [gather(x.inputs[0], indices, axis, from_end), *parameters], x.dtype)
     table = reshape(_to_front(x, axis), (size, *before, *(1,) * indices.rank, *after))
-    return lookup(table, [reshape(indices, indices.shape + (1,) * len(after))])
+    return lookup(table, [reshape(indices, indices.shape + (1,) * len(after))], from_end)
 
 
-def gather_elements(x: Node, indices: Node, axis: int) -> Node:
+def gather_elements(x: Node, indices: Node, axis: int, from_end: bool = True) -> Node:
     """As `torch.gather`."""
     axis = axis_of(axis, x.rank)
     if indices.rank != x.rank:
         raise ValueError(f"the indices have shape {indices.shape}, but the data has {x.rank} axes")
     for other in range(x.rank):
         x = x if other == axis else narrow(x, other, 0, indices.shape[other])
-    return lookup(reshape(_to_front(x, axis), (x.shape[axis], *replaced(x.shape, axis, 1))), [indices])
+    table = reshape(_to_front(x, axis), (x.shape[axis], *replaced(x.shape, axis, 1)))
+    return lookup(table, [indices], from_end)
 
 
 def gather_nd(x: Node, indices: Node, batch_axes: int = 0) -> Node:
@@ -83,9 +95,21 @@ def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:
     axis = axis_of(axis, x.rank)
     if x.shape[axis] == 0:
         raise ValueError(f"axis {axis} of shape {x.shape} is empty, so it has no extreme")
-    found = apply("or", apply("eq", x, reduce(op, x, [axis])), apply("not", apply("eq", x, x)))
+    found = apply("or", apply("eq", x, reduce(op, x, [axis])), is_nan(x))
     candidates = apply("select", found, positions(x, axis), 0 if last else x.shape[axis])
     return reduce("reduce_max" if last else "reduce_min", candidates, [axis])
+
+
+def extremes(x: Node, axis: int, count: int) -> Node:
+    """The indices of the few largest floats, in order. NaN is the largest, and the first of equals wins."""
+    axis = axis_of(axis, x.rank)
+    places, free, found = positions(x, axis), x.graph.constant(True), []
+    for _ in range(count):
+        peak = reduce("reduce_max", apply("select", free, x, -np.inf), [axis])
+        is_peak = apply("and", free, apply("or", apply("eq", x, peak), is_nan(x)))
+        found.append(reduce("reduce_min", apply("select", is_peak, places, x.shape[axis]), [axis]))
+        free = apply("and", free, apply("not", apply("eq", places, found[-1])))
+    return concat(found, axis)
 
 
 def _to_front(x: Node, axis: int) -> Node:

@@ -143,9 +143,14 @@ class Graph:
 
     def weight(self, name: str) -> Node:
         """One of the arrays in `weights`."""
-        shape, dtype = self.weights.describe(name)
+        shape, _ = self.weights.describe(name)
         if math.prod(shape) <= SMALL and len(shape) < 2:
             return self.constant(self.weights.values(name))
+        return self.named(name)
+
+    def named(self, name: str) -> Node:
+        """As `weight`, but whatever is made from it is known to be, however small it is."""
+        shape, dtype = self.weights.describe(name)
         return self.add("constant", (), shape, dtype_of(dtype), name=name)
 
     def packed(self, weights: Any, quantize_input: str | None = None) -> Node:

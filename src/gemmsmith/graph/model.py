@@ -16,6 +16,7 @@ from ..core.plan_cache import PlanCache
 from ..core.scope import Scope, class_tops, context_class, size_class
 from ..core.sizes import Int, Size, substitute, variable, variables_of
 from ..cpu.device import CpuBackend, host_backend
+from ..cpu.device import openmp_backend as openmp_backend
 from ..cpu.host.memory import new_result
 from ..cpu.runtime.executable import Executable
 from ..cpu.runtime.program import Address, Arena, Program
@@ -32,7 +33,7 @@ Arrays = Sequence[NDArray[Any]]
 # Adds a model's nodes to a graph, given its inputs; gives its outputs. It may compare sizes freely.
 Reader = Callable[[Graph, list[Node]], Sequence[Node]]
 
-_LARGEST_SIZE = 1 << 40
+LARGEST_SIZE = 1 << 40
 _GRAPHS_KEPT = 16
 _CLASSES_KEPT = 256
 _PROFILE_ROUNDS = 5
@@ -62,7 +63,7 @@ class _Reading:
         while True:
             graph, scope = Graph(model.weights, model.settings), Scope()
             for name, sample in samples.items():
-                scope.assume(name, sample, 1, _LARGEST_SIZE)
+                scope.assume(name, sample, 1, LARGEST_SIZE)
             with scope.active():
                 inputs = [
                     graph.input(shape, each.dtype) for shape, each in zip(formulas, model.inputs, strict=True)
@@ -105,7 +106,7 @@ class _Reading:
             return False
         values = {name: shapes[index][axis] for name, (index, axis) in self.sources.items()}
         return (
-            all(1 <= value <= _LARGEST_SIZE for value in values.values())
+            all(1 <= value <= LARGEST_SIZE for value in values.values())
             and all(
                 size == substitute(formula, values.__getitem__)
                 for shape, formulas in distinct

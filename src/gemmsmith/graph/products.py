@@ -3,7 +3,7 @@
     a, b                         `b` becomes a "packed" node if it and its parameters are constant
     a_scale, a_zero, b_scale, b_zero    float32 and int32; they broadcast to their operand, but not along K
     bias                         a constant row; integers are added before the scales
-    residual, gate               as in `gs.matmul`
+    residual, gate, experts      as in a call of `gs.Gemm`; with experts, a bias may have a row for each
 
 A convolution's `a` is NHWC and its `b` is the (KH·KW·C/groups, N) matrix.
 """
@@ -24,6 +24,7 @@ from ..core.quantized import Scaling
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.terms import ELEMENTWISE, make_terms
+from ..cpu.planning.routed import add_routed_product
 from ..cpu.planning.steps import add_product
 from ..cpu.runtime.program import Program
 from ..cpu.window.convolution import add_convolution
@@ -36,6 +37,7 @@ from .lowering import Lowering
 from .views import broadcast_shapes, reshape
 
 _PARAMETERS = ("a_scale", "a_zero", "b_scale", "b_zero")
+_EXTRAS = (*ELEMENTWISE, "experts")
 
 
 class Form(NamedTuple):
@@ -69,6 +71,16 @@ def matmul(a: Node, b: Node, dtype: DType | None = None, **parameters: Node | No
     else:
         result = a.graph.add("product", operands, shape, dtype or a.dtype, form=Form())
     return reshape(result, batch + (shape[-2],) * (a.rank > 1) + (shape[-1],) * (b.rank > 1))
+
+
+def route(a: Node, b: Node, experts: Node, dtype: DType | None = None, bias: Node | None = None) -> Node:
+    """Multiply each row of `a`, (M, K) or (M, T, K), by the matrices of `b` that `experts`, (M, T), names."""
+    if not b.constant and b.op != "packed":
+        raise NeedsValues(b)
+    if a.shape[-1] != b.shape[1] or a.shape[0] != experts.shape[0]:
+        raise ValueError(f"rows {a.shape}, weights {b.shape} and experts {experts.shape} do not agree")
+    operands = {"a": a, "b": b, "experts": experts} | ({"bias": bias} if bias else {})
+    return a.graph.add("product", operands, (*experts.shape, b.shape[2]), dtype or a.dtype, form=Form())
 
 
 def convolve(
@@ -154,7 +166,7 @@ class _Setup:
             form.alpha,
             activation=form.activation,
             requantize=scale and Requantize(scale, zero, node.dtype),
-            fast_math=node.graph.settings.fast_math,
+            fast_math=(self.packed and self.packed._fast_math) or node.graph.settings.fast_math,
             quantize_input=b.attributes.get("quantize_input"),
         )
         self.padding = (
@@ -163,7 +175,7 @@ class _Setup:
         self.varying = {
             role: each for role, each in operands.items() if role in _PARAMETERS and not each.constant
         }
-        self.varying |= {role: operands[role] for role in ELEMENTWISE if role in operands}
+        self.varying |= {role: operands[role] for role in _EXTRAS if role in operands}
         self.key: Hashable = (
             self.packed and self.packed._form,
             *(scaling and scaling.form for scaling in (self.a, self.b)),
@@ -198,7 +210,8 @@ def _lower(lowering: Lowering, node: Node) -> None:
             return add_convolution(
                 program, lowering.backend, problem, places, setup.packed, setup.padding
             ).name
-        return add_product(program, lowering.backend, problem, places).name
+        add = add_routed_product if problem.routing else add_product
+        return add(program, lowering.backend, problem, places).name
 
     if convolution:
         key = *key, setup.packed, setup.padding
@@ -218,7 +231,7 @@ def _describe(setup: _Setup, convolution: Convolution | None, specs: dict[str, S
     a, window = convolution.over(specs["a"], setup.a) if convolution else (specs["a"], None)
     b = setup.packed._side if setup.packed else Side(specs["b"], setup.b)
     layout = setup.packed and setup.packed._storage.layout
-    extras = {name: specs[name] for name in ELEMENTWISE if name in specs}
+    extras = {name: specs[name] for name in _EXTRAS if name in specs}
     return mirror(
         describe(Side(a, setup.a), b, specs["out"], False, setup.options, layout, window, spec_of, extras)
     )

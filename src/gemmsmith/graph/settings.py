@@ -16,6 +16,9 @@ class Settings(NamedTuple):
     fast_math: Any = False
     winograd: bool = True
     skip: tuple[str, ...] = ()  # patterns of the names of nodes or weights that stay as they are
+    # The weights of a language model's output layer, where 4-bit errors cost the most. With None, that is any
+    # layer whose result is an output.
+    heads: tuple[str, ...] | None = None
 
     @staticmethod
     def read(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,23 @@ def reshape(x: Node, shape: Sequence[Int]) -> Node:
     if order_of(x) == _last_swapped(x.rank) and same_shape(shape[-2:], x.shape[-2:]):
         return swap_last(reshape(x.inputs[0], (*shape[:-2], shape[-1], shape[-2])))
     return x.graph.add("reshape", [x], shape, x.dtype)
+
+
+def inferred(shape: Sequence[Int], x: Node) -> Shape:
+    """A shape for `x`, with any −1 in it worked out."""
+    axes = [axis for axis, size in enumerate(shape) if size == -1]
+    if not axes:
+        return tuple(shape)
+    rest = -math.prod(shape)
+    if len(axes) > 1 or rest <= 0 or math.prod(x.shape) % rest != 0:
+        raise ValueError(f"an array of shape {x.shape} cannot be given the shape {tuple(shape)}")
+    return replaced(shape, axes[0], math.prod(x.shape) // rest)
+
+
+def without_axes(x: Node, axes: Iterable[int]) -> Node:
+    """They must have size one."""
+    gone = {axis_of(axis, x.rank) for axis in axes}
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
 def with_rank(x: Node, rank: int) -> Node:
@@ -140,6 +157,18 @@ def take_slice(x: Node, axis: int, start: Int, stop: Int, step: int = 1) -> Node
     )
     distance = max(stop - start if step > 0 else start - stop, 0)
     return narrow(x, axis, start, (distance + abs(step) - 1) // abs(step), step)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return take_slice(x, axis, -1, -x.shape[axis] - 1, -1)
+
+
+def tile(x: Node, counts: Sequence[Int]) -> Node:
+    pairs = list(zip(counts, x.shape, strict=True))
+    if all(is_one(count) or is_one(size) for count, size in pairs):
+        return expand(x, counts)
+    spaced = reshape(x, [each for size in x.shape for each in (1, size)])
+    return reshape(expand(spaced, [each for pair in pairs for each in pair]), list(map(math.prod, pairs)))
 
 
 def split(x: Node, axis: int, counts: Sequence[Int]) -> list[Node]:

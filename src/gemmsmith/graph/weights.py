@@ -35,6 +35,7 @@ class Weights:
         self._recipes: dict[str, _Recipe] = {}
         self._packed: dict[Hashable, Packed] = {}
         self._folded: dict[Hashable, NDArray[Any]] = {}
+        self._forms: dict[str, list[Hashable]] = {}  # the keys of all that has been made from each array
 
     def __contains__(self, name: str) -> bool:
         return name in self._descriptions
@@ -45,6 +46,19 @@ class Weights:
     def add(self, name: str, values: NDArray[Any]) -> None:
         """It keeps the array itself, which must not change."""
         self._descriptions[name], self._arrays[name] = (values.shape, values.dtype), values
+
+    def forget(self, name: str) -> None:
+        """Drop an array, and all that has been folded or packed from it."""
+        for key in self._forms.pop(name, ()):
+            self._packed.pop(key, None)
+            self._folded.pop(key, None)
+        for table in (self._descriptions, self._arrays, self._recipes):
+            table.pop(name, None)
+
+    def _note(self, node: Node, key: Hashable) -> None:
+        for source in ancestors([node], lambda _: True):
+            if source.op == "constant" and "name" in source.attributes:
+                self._forms.setdefault(source.attributes["name"], []).append(key)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         return self._descriptions[name]
@@ -68,6 +82,7 @@ class Weights:
         if node.key not in self._folded:
             values = evaluate(node)
             self._folded[node.key] = np.broadcast_to(np.asarray(compact(values), order="C"), values.shape)
+            self._note(node, node.key)
         return self._folded[node.key]
 
     def packed(
@@ -80,6 +95,7 @@ class Weights:
         key = node.key, form
         if key not in self._packed:
             self._packed[key] = pack()
+            self._note(node, key)
             for source, part in ({node: "values"} if parts is None else parts).items():
                 for name, recipe in _recipes(source, (key, part, ("reshape", source.shape))):
                     self._recipes.setdefault(name, recipe)

@@ -15,7 +15,7 @@ from gemmsmith.torch.modes import any_mode, is_exporting, is_ordinary, observer
 from gemmsmith.torch.packed_module import PackedModule
 from gemmsmith.torch.packed_weight import PackedWeight
 from gemmsmith.torch.packing import FLOATS, Axes, pack_weight
-from gemmsmith.torch.state import ABSENT, Slot, State
+from gemmsmith.torch.state import ABSENT, Setup, Slot, State
 from gemmsmith.torch.subclasses import computes_like
 
 Activation = tuple[Any, ...] | None  # the arguments of a `gs.Activation`
@@ -57,26 +57,16 @@ class Accelerated(PackedModule):
 
     def run(self, x: Tensor, activation: Activation = None) -> Any:
         """The result; or None if the original `forward` has to compute it."""
-        state, parameters, dtype = self._gemmsmith, self._parameters, None
+        state, dtype = self._gemmsmith, None
         if type(x) is not Tensor or any_mode() or _get_tracing_state():
             if reason := self._call_objection(x):
                 return self._decline(reason)
             if dtype := _autocast_dtype(x):
                 x = x.to(dtype)
 
-        setup, weight, bias = state.setup, state.weight, parameters.get("bias", ABSENT)
-        if not (
-            weight.plain is None
-            and parameters.get("weight", ABSENT) is weight
-            and setup.packed is weight.packed
-            and bias is state.bias
-            and (bias is None or setup.bias.holds(bias))
-            and setup.settings == self._settings()
-        ):
-            if reason := state.update(parameters, self._settings()):
-                return self._decline(reason)
-            setup = state.setup
-
+        if reason := self._follow():
+            return self._decline(reason)
+        setup = state.setup
         key = _dispatch_keys(x).raw_repr(), x.dtype, activation, dtype
         call = setup.calls.get(key)
         if call is None:
@@ -91,6 +81,29 @@ class Accelerated(PackedModule):
             result = call(x.detach())
             return None if result is None else custom_op.without_gradient(x, lambda _: result)
         return call(x)
+
+    def _follow(self) -> str | None:
+        """As `State.update`, but quick if nothing has changed."""
+        state, parameters = self._gemmsmith, self._parameters
+        setup, weight, bias = state.setup, state.weight, parameters.get("bias", ABSENT)
+        if (
+            weight.plain is None
+            and parameters.get("weight", ABSENT) is weight
+            and setup.packed is weight.packed
+            and bias is state.bias
+            and (bias is None or setup.bias.holds(bias))
+            and setup.settings == self._settings()
+        ):
+            return None
+        return state.update(parameters, self._settings())
+
+    def current_setup(self) -> Setup | None:
+        """For a compiled graph, which multiplies by the weights itself; None if the kernels cannot run."""
+        if self._follow():
+            return None
+        setup = self._gemmsmith.setup
+        setup.vouched = setup.vouched or not self._settings_objection()
+        return setup if setup.vouched else None
 
     def _call_objection(self, x: Any) -> str | None:
         state = self._gemmsmith

@@ -11,9 +11,10 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from numpy import ndarray
+from numpy import empty, ndarray
 from numpy.typing import NDArray
 from torch import Tensor, empty_strided, get_num_threads
+from torch._C import _data_address  # type: ignore[attr-defined]
 
 import gemmsmith as gs
 from gemmsmith.core.arrays import dense_strides
@@ -29,11 +30,22 @@ _CPU = torch.device("cpu")
 _INT32, _INT64, _FLOAT32 = (as_dtype(name, "dtype").carrier for name in ("int32", "int64", "float32"))
 
 
-def _view(tensor: Tensor, carrier: Any) -> NDArray[Any]:
-    """Valid only while the caller holds `tensor`."""
-    size = carrier.itemsize
-    strides = [stride * size for stride in tensor.stride()]
-    return ndarray(tensor.shape, carrier, _MEMORY, tensor.data_ptr() - _ORIGIN, strides)
+def view_of(tensor: Tensor, carrier: Any) -> NDArray[Any]:
+    """Valid only while the caller holds `tensor`. It is for reading, unless `tensor` is new."""
+    address, size = _data_address(tensor), carrier.itemsize  # unlike `data_ptr`, it disturbs no watch
+    if not address:
+        if tensor.numel():
+            raise TypeError(f"gemmsmith cannot read a {type(tensor).__name__} that has no storage")
+        return empty(tensor.shape, carrier)
+    strides = None if tensor.is_contiguous() else [stride * size for stride in tensor.stride()]
+    return ndarray(
+        tensor.shape, carrier, _MEMORY, address + tensor.storage_offset() * size - _ORIGIN, strides
+    )
+
+
+def dense_view_of(tensor: Tensor, shape: Sequence[int], carrier: Any) -> NDArray[Any]:
+    """The memory of a new tensor, whatever the order of its axes."""
+    return ndarray(shape, carrier, _MEMORY, (tensor.data_ptr() or _ORIGIN) - _ORIGIN)
 
 
 @lru_cache(256)
@@ -65,7 +77,7 @@ def product_call(layer: gs.Gemm, like: Tensor, dtype: torch.dtype) -> Call:
             a = ndarray(matrix, given, _MEMORY, x.data_ptr() - _ORIGIN)
             run(a, ndarray(product, wanted, _MEMORY, result.data_ptr() - _ORIGIN), get_num_threads())
         else:
-            run(_view(x, given), _view(result, wanted), get_num_threads())
+            run(view_of(x, given), view_of(result, wanted), get_num_threads())
         return result
 
     return call
@@ -90,8 +102,8 @@ def convolution_call(
         strides = (size, 1, width * filters, filters) if channels_last else (size, height * width, width, 1)
         result = empty_strided((images, filters, height, width), strides, dtype=dtype, device=_CPU)
         run(
-            _view(x, given).transpose(0, 2, 3, 1),
-            _view(result, wanted).transpose(0, 2, 3, 1),
+            view_of(x, given).transpose(0, 2, 3, 1),
+            view_of(result, wanted).transpose(0, 2, 3, 1),
             get_num_threads(),
         )
         return result
@@ -111,11 +123,11 @@ def routed_call(layer: gs.Gemm, dtype: torch.dtype) -> Callable[..., Tensor | No
         result = empty_strided(
             (rows, choices, columns), (choices * columns, columns, 1), dtype=dtype, device=_CPU
         )
-        extras = {"experts": _view(chosen, _INT64 if chosen.dtype is torch.int64 else _INT32)}
+        extras = {"experts": view_of(chosen, _INT64 if chosen.dtype is torch.int64 else _INT32)}
         if gate is not None:
-            extras["gate"] = _view(gate, _FLOAT32)
+            extras["gate"] = view_of(gate, _FLOAT32)
         try:
-            run(_view(x, carrier), _view(result, carrier), get_num_threads(), **extras)
+            run(view_of(x, carrier), view_of(result, carrier), get_num_threads(), **extras)
         except IndexError:
             return None
         return result

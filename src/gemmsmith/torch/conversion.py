@@ -81,7 +81,7 @@ def _plan(
     model: nn.Module, wanted: Precision, skipped: set[nn.Module], reasons: dict[nn.Module, str]
 ) -> dict[nn.Module, _Plan]:
     """The modules to convert. `reasons` gains those that have to stay, and loses those that are skipped."""
-    heads, plans = _output_heads(model), {}
+    heads, plans = output_heads(model), {}
     for name, module in model.named_modules():
         kind = accelerated_class(module)
         if kind is None:
@@ -178,7 +178,7 @@ def _skipped_modules(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
     return skipped
 
 
-def _output_heads(model: nn.Module) -> set[object]:
+def output_heads(model: nn.Module) -> set[object]:
     """The layers that give a language model's logits, where 4-bit errors cost the most."""
     heads: set[object] = set()
     tables = {

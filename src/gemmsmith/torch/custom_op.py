@@ -26,12 +26,16 @@ def register(layer: torch.nn.Module) -> torch.Tensor:
         return torch.tensor(key, device="cpu")
 
 
-def _forward(handle: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+def layer_of(handle: torch.Tensor) -> torch.nn.Module:
     layer = _layers.get(int(handle))
     if layer is None:
         raise RuntimeError("this graph calls a gemmsmith layer that is not in this process; compile it again")
+    return layer
+
+
+def _forward(handle: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
     with torch.no_grad():
-        result: torch.Tensor = layer.forward(*(each.detach() for each in inputs))
+        result: torch.Tensor = layer_of(handle).forward(*(each.detach() for each in inputs))
     return result
 
 

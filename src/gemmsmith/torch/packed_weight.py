@@ -32,7 +32,7 @@ _METADATA = frozenset(
 )
 _MEMORY_QUERIES = frozenset({"is_set_to", "is_shared", "is_pinned", "is_nonzero"})  # unlike the other `is_…`
 _PASSING_READS = 2  # such as for statistics; after more, the plain parameter is worth keeping between reads
-_CHANGES_FOLLOWED = 4  # in consecutive calls; after more, packing costs more than it saves
+CHANGES_FOLLOWED = 4  # in consecutive calls; after more, packing costs more than it saves
 _LONGEST_WAIT = 256  # calls
 
 
@@ -158,7 +158,7 @@ class PackedWeight(torch.Tensor):
             return False
         with bookkeeping():
             self._watch, self._changes = None, 0 if now else self._changes + 1
-            if self._changes > _CHANGES_FOLLOWED and watch is not None:
+            if self._changes > CHANGES_FOLLOWED and watch is not None:
                 self.problem = "changes, or has its address taken, at every call"
             else:
                 self.problem = self._repack(plain, device_types, first=watch is None and self.problem is None)

@@ -58,6 +58,7 @@ def host_values(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def checksum(tensor: torch.Tensor) -> int:
+    tensor = tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
     return zlib.crc32(_host_bits(tensor).ravel("K").view(np.uint8).data)
 
 

@@ -35,6 +35,7 @@ class Setup:
         self.packed: gs.Packed = packed
         self.bias: Bias = bias
         self.settings = settings
+        self.vouched = False  # the module has been found to have no objection to `settings`
         self.calls: dict[Hashable, Call] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

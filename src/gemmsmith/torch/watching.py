@@ -7,15 +7,18 @@ That leaves the addresses that were given out earlier, as to NumPy, which `obsta
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_data_address = torch._C._data_address  # type: ignore[attr-defined]
 # The CPU builds of torch 2.6 lack the function. There the count follows the object's table of methods.
 _use_count = getattr(
     torch._C, "_storage_Use_Count", lambda address: ctypes.c_uint32.from_address(address + 8).value
 )
+_marks = 0  # how often any storage has been marked
 
 
 class Watch:
@@ -36,13 +39,31 @@ class Watch:
         )
 
 
+class Watches:
+    """Tells quickly whether many tensors, whose `Watch`es all hold just now, have still not been written.
+
+    It leaves their shapes, strides and types to the caller, and may say no when nothing has changed.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._marks, self._places = _marks, _places_of(tensors)
+
+    def hold(self, tensors: Sequence[torch.Tensor]) -> bool:
+        # Without a newer mark to hide a write, there is no need to compare tokens.
+        return self._marks == _marks and all(map(_is_marked, tensors)) and _places_of(tensors) == self._places
+
+
+def _places_of(tensors: Sequence[torch.Tensor]) -> list[object]:
+    return [*map(_data_address, tensors), *map(torch.Tensor.storage_offset, tensors)]
+
+
 def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def address_of(tensor: torch.Tensor) -> int:
     """For reading only: unlike `data_ptr`, this disturbs no watch."""
-    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    start: int = _data_address(tensor)
     return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
@@ -82,8 +103,10 @@ _ONE_USER = _users(torch.empty(1, device="cpu"))
 
 def _mark(tensor: torch.Tensor) -> bool:
     """False for memory that torch did not allocate, which cannot be marked."""
+    global _marks
     attributes = vars(tensor.untyped_storage())
     if not (_is_marked(tensor) and "_gemmsmith_token" in attributes):
+        _marks += 1
         try:
             torch._lazy_clone(tensor.detach())
         except RuntimeError:

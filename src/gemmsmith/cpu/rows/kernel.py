@@ -238,7 +238,7 @@ class _Task:
             arguments = [self._spread(argument, place) for argument in arguments]
             if term.op == "cast":
                 value = cast(isa, arguments[0], term.dtype)
-            elif term.op == "index":
+            elif term.op in ("index", "position"):
                 value = self._checked(position, arguments[0], arguments[1], place)
             elif term.op == SCAN:
                 self._scans[position].add(arguments[0])
@@ -249,7 +249,7 @@ class _Task:
         return value
 
     def _checked(self, position: int, index: Value, limit: Value, place: _Place | None) -> Value:
-        wrong = (index >= limit) | (index < 0 - limit)
+        wrong = (index >= limit) | (index < (0 - limit if self._terms[position].op == "index" else 0))
         if place is None:
             with when(wrong):
                 give(failure_code(position, index))

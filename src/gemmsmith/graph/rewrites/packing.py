@@ -15,6 +15,7 @@ from ..views import concat, expand, peel, split
 from .table import rewrite, substitute
 
 _MOST_SIBLINGS = 16
+_FOUR_BITS = ("int4", "uint4")
 _BY_COLUMN = {
     "bias": (0, FLOAT32),
     "b_scale": (1, FLOAT32),
@@ -26,24 +27,20 @@ _BY_COLUMN = {
 def precision(node: Node) -> Node | None:
     """Float weights take the type that the settings ask for, by the rules of `accelerate`."""
     settings, form, b = node.graph.settings, node.attributes["form"], node.operands["b"]
+    is_matrix = b.rank == 2 or "experts" in node.roles
     if (
-        not settings.weights
+        not (settings.weights and b.constant and b.dtype in FLOATS and is_matrix)
         or form.weights
-        or not b.constant
-        or b.dtype not in FLOATS
-        or b.rank != 2
         or 0 in b.shape
     ):
         return None
-    if settings.skip:
-        sources = [
-            each.attributes["name"] for each in ancestors([b], lambda _: True) if "name" in each.attributes
-        ]
-        if settings.skips([*node.names, *sources]):
-            return None
-    if form.convolution and settings.weights != "bfloat16":
+    sources = [
+        each.attributes["name"] for each in ancestors([b], lambda _: True) if "name" in each.attributes
+    ]
+    if settings.skips([*node.names, *sources]) or (form.convolution and settings.weights != "bfloat16"):
         return None
-    return revised(node, weights=settings.weights)
+    is_head = settings.weights in _FOUR_BITS and not set(sources).isdisjoint(settings.heads or ())
+    return revised(node, weights="int8" if is_head else settings.weights)
 
 
 def _merges(node: Node) -> object:
@@ -102,8 +99,8 @@ def pack_weights(node: Node) -> Node | None:
     assert b is not None
     if not all(each.constant for each in (b, *parameters) if each):
         return None
-    if kind in ("int4", "uint4") and any(peel(output)[0] is node for output in graph.outputs):
-        kind = "int8"  # a model's last layer is where 4-bit errors cost the most
+    if kind in _FOUR_BITS and graph.settings.heads is None:
+        kind = "int8" if any(peel(output)[0] is node for output in graph.outputs) else kind
 
     def make() -> Packed:
         values = evaluate(b)

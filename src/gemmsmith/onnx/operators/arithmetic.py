@@ -10,27 +10,27 @@ from typing import Any
 
 from ...core.activation import Activation
 from ...core.expression import BOOL
-from ...graph.arithmetic import activate, apply, cast, cumsum, mean, reduce, widened
+from ...graph.arithmetic import (
+    activate,
+    apply,
+    cast,
+    cumsum,
+    is_nan,
+    log_sum_exp,
+    mean,
+    reduce,
+    sign,
+    widened,
+)
 from ...graph.composites import clamp, log1p, log_softmax, pad, power, softmax
 from ...graph.indexing import arg_extreme
 from ...graph.ir import Declined, Node, number_of, sizes_of
-from ...graph.views import axis_of, expand, replaced, reshape, take_slice
+from ...graph.views import axis_of, expand, flip, replaced, reshape, without_axes
 from .table import MICROSOFT, Context, axes_of, element_type, reads
 
 
 def _activation(name: str) -> Callable[[Node], Node]:
     return lambda x: activate(x, Activation(name))
-
-
-def _is_nan(x: Node) -> Node:
-    return apply("not", apply("eq", x, x))
-
-
-def _sign(x: Node) -> Node:
-    one = x.graph.constant(1, x.dtype)
-    return apply(
-        "select", apply("lt", 0, x), one, apply("select", apply("lt", x, 0), apply("sub", 0, one), x)
-    )
 
 
 _SAME_NAME = "Add Sub Mul Div And Or Xor Not Abs Sqrt Exp Log Erf Sin Cos Floor Ceil Round"
@@ -48,10 +48,10 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Node]] = {
     "GreaterOrEqual": lambda x, y: apply("le", y, x),
     "Where": partial(apply, "select"),
     "Identity": lambda x: x,
-    "IsNaN": _is_nan,
+    "IsNaN": is_nan,
     "Neg": lambda x: apply("mul", x, -1),
     "Reciprocal": lambda x: apply("div", 1, x),
-    "Sign": _sign,
+    "Sign": sign,
     "Pow": power,
     "Log1p": log1p,
     "Relu": lambda x: activate(x, Activation("relu")) if x.dtype.is_float else apply("max", x, 0),
@@ -185,12 +185,6 @@ def _sum(x: Node, axes: Sequence[int]) -> Node:
     return reduce("reduce_sum", x, axes)
 
 
-def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
-    peak = reduce("reduce_max", x, axes)
-    peak = apply("select", apply("lt", apply("abs", peak), math.inf), peak, 0)
-    return apply("add", apply("log", _sum(apply("exp", apply("sub", x, peak)), axes)), peak)
-
-
 _REDUCTIONS: dict[str, Callable[[Node, Sequence[int]], Node]] = {
     **{f"Reduce{name}": partial(reduce, f"reduce_{name.lower()}") for name in ("Sum", "Prod", "Max", "Min")},
     "ReduceMean": mean,
@@ -198,13 +192,8 @@ _REDUCTIONS: dict[str, Callable[[Node, Sequence[int]], Node]] = {
     "ReduceL2": lambda x, axes: apply("sqrt", _sum(apply("mul", x, x), axes)),
     "ReduceSumSquare": lambda x, axes: _sum(apply("mul", x, x), axes),
     "ReduceLogSum": lambda x, axes: apply("log", _sum(x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": log_sum_exp,
 }
-
-
-def _dropped(x: Node, axes: Sequence[int]) -> Node:
-    gone = {axis % x.rank for axis in axes}
-    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
 @reads(*_REDUCTIONS, constants=[1])
@@ -219,7 +208,7 @@ def _reduce(
 ) -> Node:
     axes = axes_of(given, axes) or ([] if noop_with_empty_axes else range(x.rank))
     result = cast(_REDUCTIONS[context.node.op_type](widened(x), axes), x.dtype)
-    return result if keepdims else _dropped(result, axes)
+    return result if keepdims else without_axes(result, axes)
 
 
 @reads("ArgMax", "ArgMin")
@@ -228,7 +217,7 @@ def _arg_extreme(
 ) -> Node:
     op = "reduce_max" if context.node.op_type == "ArgMax" else "reduce_min"
     result = arg_extreme(op, x, axis, bool(select_last_index))
-    return result if keepdims else _dropped(result, [axis])
+    return result if keepdims else without_axes(result, [axis])
 
 
 @reads("CumSum", constants=[1])
@@ -238,7 +227,7 @@ def _cumsum(_: Context, x: Node, given: Node, *, exclusive: int = 0, reverse: in
         raise TypeError("booleans cannot be summed")
 
     def turned(values: Node) -> Node:
-        return take_slice(values, axis, -1, -values.shape[axis] - 1, -1) if reverse else values
+        return flip(values, axis) if reverse else values
 
     sums = cumsum(turned(x), axis)
     shifts = exclusive and x.shape[axis] != 0

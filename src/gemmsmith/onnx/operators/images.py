@@ -3,48 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.dtypes import BYTES, FLOATS, DType
 from ...core.sizes import Int, ceil_div
+from ...graph import images
 from ...graph.arithmetic import apply, mean, reduce
-from ...graph.composites import pad
+from ...graph.images import Pair, channels_first, channels_last, pair
 from ...graph.ir import Declined, Node, evaluate, sizes_of
-from ...graph.products import convolve
 from ...graph.resampling import resample
-from ...graph.views import axis_of, reshape, take_slice, transpose
+from ...graph.views import axis_of
 from ...graph.windows import Pooling, Resizing, pool, resize
 from ...operators.window import Convolution
 from .products import fused_activation
 from .table import MICROSOFT, Context, padded, reads
 
-Pair = tuple[Int, Int]
 _COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-
-
-def channels_last(x: Node) -> Node:
-    """A signal becomes an image of height 1."""
-    if x.rank not in (3, 4):
-        raise (
-            Declined("it has three spatial axes")
-            if x.rank > 4
-            else ValueError(f"its input has shape {x.shape}, which is no image")
-        )
-    x = transpose(x, (0, *range(2, x.rank), 1))
-    return x if x.rank == 4 else reshape(x, (x.shape[0], 1, *x.shape[1:]))
-
-
-def channels_first(x: Node, rank: int) -> Node:
-    x = x if rank == 4 else reshape(x, (x.shape[0], *x.shape[2:]))
-    return transpose(x, (0, rank - 1, *range(1, rank - 1)))
-
-
-def _pair(values: Sequence[Int] | None, absent: int = 1) -> Pair:
-    height, width = (absent, absent) if not values else values if len(values) != 1 else (absent, *values)
-    return height, width
 
 
 def _padding(
@@ -53,7 +29,7 @@ def _padding(
     if auto_pad in ("NOTSET", "", "VALID"):
         half = len(pads) // 2 if pads and auto_pad != "VALID" else 0
         (top, left), (bottom, right) = (
-            _pair(pads[start : start + half] if half else None, 0) for start in (0, half)
+            pair(pads[start : start + half] if half else None, 0) for start in (0, half)
         )
         return (top, bottom), (left, right)
     sides = []
@@ -72,18 +48,11 @@ def convolution(
     **parameters: Node | None,
 ) -> Node:
     """`attributes` are those of Conv."""
-    if w.rank != x.rank:
-        raise ValueError(f"its input has shape {x.shape} but its filters have {w.shape}")
-    image = channels_last(x)
-    filters = transpose(reshape(w, (*w.shape[:2], *_pair(w.shape[2:]))), (2, 3, 1, 0))
-    taps, stride, dilation = (
-        filters.shape[:2],
-        *(_pair(attributes.get(name)) for name in ("strides", "dilations")),
-    )
-    padding = _padding(image, taps, stride, dilation, attributes.get("auto_pad", ""), attributes.get("pads"))
-    geometry = Convolution.read(taps, stride, padding, dilation, attributes.get("group", 1))
-    result = convolve(image, filters, geometry, dtype, **parameters)
-    return channels_first(apply("add", result, reshape(bias, w.shape[:1])) if bias else result, x.rank)
+    stride, dilation = (pair(attributes.get(name)) for name in ("strides", "dilations"))
+    window = pair(w.shape[2:4]), stride, dilation
+    padding = _padding(channels_last(x), *window, attributes.get("auto_pad", ""), attributes.get("pads"))
+    geometry = stride, padding, dilation, attributes.get("group", 1)
+    return images.convolution(x, w, bias, geometry, dtype, **parameters)
 
 
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
@@ -128,33 +97,18 @@ def _conv_transpose(
     strides: Any = None,
     **_ignored: Any,
 ) -> Node:
-    """A convolution with the mirrored filter, over the image with zeros between its pixels."""
-    image, taps, stride, dilation = channels_last(x), _pair(w.shape[2:]), _pair(strides), _pair(dilations)
-    images, height, width, channels = image.shape
-    gaps = [(0, 0), (0, 0), (0, stride[0] - 1), (0, 0), (0, stride[1] - 1), (0, 0)]
-    spread = pad(reshape(image, (images, height, 1, width, 1, channels)), gaps)
-    spread = reshape(spread, (images, height * stride[0], width * stride[1], channels))
-    margins, cuts = (
-        [],
-        _padding(image, taps, stride, dilation, "VALID" if "SAME" in auto_pad else auto_pad, pads),
-    )
+    image, taps, stride, dilation = channels_last(x), pair(w.shape[2:]), pair(strides), pair(dilations)
+    cuts = list(_padding(image, taps, stride, dilation, "VALID" if "SAME" in auto_pad else auto_pad, pads))
     for axis, (before, after) in enumerate(cuts):
         size, step, reach = image.shape[1 + axis], stride[axis], (taps[axis] - 1) * dilation[axis]
-        extra = _pair(output_padding, 0)[axis]
+        extra = pair(output_padding, 0)[axis]
         if output_shape or "SAME" in auto_pad:
-            wanted = _pair(output_shape[2 - x.rank :])[axis] if output_shape else size * step
+            wanted = pair(output_shape[2 - x.rank :])[axis] if output_shape else size * step
             total = (size - 1) * step + reach + 1 + extra - wanted
             before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             after = total - before
-        margins.append((reach - before, reach - after + extra - step + 1))
-    filters = transpose(reshape(w, (group, w.shape[0] // group, w.shape[1], *taps)), (3, 4, 1, 0, 2))
-    for axis in (0, 1):
-        filters = take_slice(filters, axis, -1, -taps[axis] - 1, -1)
-    filters = reshape(filters, (*filters.shape[:3], group * w.shape[1]))
-    result = convolve(
-        pad(spread, [(0, 0), *margins, (0, 0)]), filters, Convolution.read(taps, 1, 0, dilation, group)
-    )
-    return channels_first(apply("add", result, bias) if bias else result, x.rank)
+        cuts[axis] = before, after - extra
+    return images.transposed_convolution(x, w, bias, stride, cuts, dilation, group)
 
 
 @reads("MaxPool", "AveragePool")
@@ -171,7 +125,7 @@ def pooling(
     storage_order: int = 0,
     strides: Any = None,
 ) -> Node:
-    image, taps, stride, dilation = channels_last(x), _pair(kernel_shape), _pair(strides), _pair(dilations)
+    image, taps, stride, dilation = channels_last(x), pair(kernel_shape), pair(strides), pair(dilations)
     padding = _padding(image, taps, stride, dilation, auto_pad, pads)
     Convolution.read(taps, stride, padding, dilation)  # for its checks
     kind: Any = "max" if context.node.op_type == "MaxPool" else "average"
@@ -225,8 +179,8 @@ def _resize(
     changed = [axis for axis in range(x.rank) if factors[axis] != 1 or shape[axis] != x.shape[axis]]
     is_image = x.rank in (3, 4) and min(changed, default=2) >= 2 and not x.static
     if is_image and mode != "cubic" and x.dtype in FLOATS | (BYTES if mode == "nearest" else FLOATS):
-        how = Resizing(rounding, coordinates, None if sizes else _pair(factors[2:]))
-        return channels_first(resize(channels_last(x), how, _pair(shape[2:])), x.rank)
+        how = Resizing(rounding, coordinates, None if sizes else pair(factors[2:]))
+        return channels_first(resize(channels_last(x), how, pair(shape[2:])), x.rank)
     for axis in changed:
         x = resample(
             x, axis, int(shape[axis]), rounding, coordinates, None if sizes else factors[axis], cubic_coeff_a

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ...core.dtypes import FLOAT32, INT32
 from ...graph.arithmetic import apply, cast, reduce, widened
 from ...graph.composites import affine, layer_norm, normalize, pad
+from ...graph.images import batch_norm, by_channel, group_norm
 from ...graph.indexing import counter, gather
 from ...graph.ir import Declined, Node
 from ...graph.views import axis_of, expand, narrow, replaced, reshape
 from .table import MICROSOFT, Context, reads
-
-
-def _by_channel(row: Node, x: Node) -> Node:
-    return reshape(row, (x.shape[1], *(1,) * (x.rank - 2)))
 
 
 @reads("LayerNormalization")
@@ -53,17 +49,13 @@ def _batch_norm(
 ) -> Node:
     if training_mode or not spatial:
         raise Declined("it is in training mode, or has statistics for each pixel")
-    scale, bias, mean, variance = (cast(row, widened(x).dtype) for row in rows)
-    factor = apply("div", scale, apply("sqrt", apply("add", variance, epsilon)))
-    shift = apply("sub", bias, apply("mul", mean, factor))
-    if x.rank < 2:
-        return affine(widened(x), factor, shift, x.dtype)
-    return affine(widened(x), _by_channel(factor, x), _by_channel(shift, x), x.dtype)
+    scale, bias, mean, variance = rows
+    return batch_norm(x, scale, bias, mean, variance, epsilon)
 
 
 @reads("InstanceNormalization")
 def _instance_norm(_: Context, x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
-    return layer_norm(x, range(2, x.rank), _by_channel(scale, x), _by_channel(bias, x), epsilon)
+    return layer_norm(x, range(2, x.rank), by_channel(scale, x), by_channel(bias, x), epsilon)
 
 
 @reads("GroupNormalization")
@@ -71,13 +63,11 @@ def _group_norm(
     _: Context, x: Node, *rows: Node, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     size = x.shape[1] // num_groups
-    groups = reshape(x, (x.shape[0], num_groups, size * math.prod(x.shape[2:])))
     # Before operator set 21 there was one scale for each group.
     scale, bias = (
-        _by_channel(expand(reshape(row, (num_groups, row.shape[0] // num_groups)), (num_groups, size)), x)
-        for row in rows
+        expand(reshape(row, (num_groups, row.shape[0] // num_groups)), (num_groups, size)) for row in rows
     )
-    return affine(reshape(normalize(groups, [2], epsilon)[0], x.shape), scale, bias, x.dtype)
+    return group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @reads("LpNormalization")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core.sizes import Int, ceil_div, same
+from ...core.sizes import Int, ceil_div
 from ...graph import views
 from ...graph.arithmetic import apply, cast, widened
 from ...graph.composites import pad
-from ...graph.indexing import counter, gather, gather_elements, gather_nd, positions
+from ...graph.indexing import counter, gather, gather_elements, gather_nd, triangle
 from ...graph.ir import Node, sizes_of
-from ...graph.views import axis_of, concat, expand, replaced, reshape, take_slice, transpose
+from ...graph.views import axis_of, concat, expand, reshape, take_slice, transpose
 from .table import Context, axes_of, listed, padded, reads
 
 
@@ -29,15 +29,10 @@ def _size(context: Context, x: Node) -> Node:
 
 @reads("Reshape", constants=[1])
 def _reshape(_: Context, x: Node, given: Node, *, allowzero: int = 0) -> Node:
-    shape = wanted = sizes_of(given)
+    shape = sizes_of(given)
     if not allowzero:
         shape = [x.shape[axis] if axis < x.rank and size == 0 else size for axis, size in enumerate(shape)]
-    if inferred := [axis for axis, size in enumerate(shape) if size == -1]:
-        rest = -math.prod(shape)
-        if len(inferred) > 1 or rest <= 0 or math.prod(x.shape) % rest != 0:
-            raise ValueError(f"an array of shape {x.shape} cannot be given the shape {tuple(wanted)}")
-        return reshape(x, replaced(shape, inferred[0], math.prod(x.shape) // rest))
-    return reshape(x, shape)
+    return reshape(x, views.inferred(shape, x))
 
 
 @reads("Flatten")
@@ -52,7 +47,7 @@ def _squeeze(_: Context, x: Node, given: Node | None = None, *, axes: Any = None
     gone = {axis_of(axis, x.rank) for axis in axes}
     if any(x.shape[axis] != 1 for axis in gone):
         raise ValueError(f"the axes {axes} of shape {x.shape} are not all of size 1")
-    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+    return views.without_axes(x, gone)
 
 
 @reads("Unsqueeze", constants=[1])
@@ -80,13 +75,7 @@ def _constant_of_shape(context: Context, shape: Node, *, value: Any = np.float32
 
 @reads("Tile", constants=[1])
 def _tile(_: Context, x: Node, given: Node) -> Node:
-    pairs = list(zip(sizes_of(given), x.shape, strict=True))
-    if all(same(count, 1) or same(size, 1) for count, size in pairs):
-        return expand(x, [count for count, _ in pairs])
-    spaced = reshape(x, [each for _, size in pairs for each in (1, size)])
-    return reshape(
-        expand(spaced, [each for pair in pairs for each in pair]), [math.prod(pair) for pair in pairs]
-    )
+    return views.tile(x, sizes_of(given))
 
 
 @reads("Concat")
@@ -183,9 +172,7 @@ def _gather_nd(_: Context, x: Node, indices: Node, *, batch_dims: int = 0) -> No
 
 @reads("Trilu")
 def _trilu(_: Context, x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
-    rows, columns = (positions(x, axis_of(axis, x.rank)) for axis in (-2, -1))
-    diagonal = apply("add", rows, reshape(k, ())) if k else rows
-    return apply("select", apply("le", *(diagonal, columns)[:: 1 if upper else -1]), x, 0)
+    return triangle(x, reshape(k, ()) if k else 0, bool(upper))
 
 
 @reads("DepthToSpace")
