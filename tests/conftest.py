@@ -40,7 +40,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
     cases = yield
-    marked = isinstance(cases, list) and cases and cases[0].get_closest_marker("usual")
+    # A table that is empty on this machine gives one skipped case.
+    marked = isinstance(cases, list) and len(cases) > 1 and cases[0].get_closest_marker("usual")
     if marked and not any(map(is_usual, cases)):
         pytest.fail(f"{marked.args} matches no case of {cases[0].originalname}", pytrace=False)
     return cases

@@ -47,6 +47,7 @@ def test_default_parameters_give_the_plain_function(name, defaults):
     assert gs.Activation(" Swish", 2) == gs.Activation("silu", 2)
 
 
+@pytest.mark.usual("cpu-*", "cuda-*", "opencl-*gelu*", "opencl-*elu*100*", "opencl-*tanh*1.7*")
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_activations_are_accurate_across_float32(activation, device):
     assert_accurate(activation, np.float32, device)

@@ -19,6 +19,7 @@ def requantized(sums, stage, device="cpu", **options):
     )
 
 
+@pytest.mark.usual("cpu-*", "cuda-*", "opencl-nearest_even*", "opencl-ruy*")
 @pytest.mark.parametrize(
     ("rounding", "wanted"),
     [
@@ -32,6 +33,7 @@ def test_roundings_at_a_quarter(rounding, wanted, device):
     assert requantized([1, -2, -6, 10], gs.Requantize(4.0, rounding=rounding), device) == wanted
 
 
+@pytest.mark.usual("cpu-*", "cuda-*", "opencl-gemmlowp")
 @pytest.mark.parametrize("rounding", ROUNDINGS[1:])
 def test_every_shift_with_sums_of_every_size(rounding, device, rng):
     shifts = np.arange(-40, 64)

@@ -36,6 +36,15 @@ def first(method, family):
     return next(kernel for kernel in TABLE if (kernel.method, kernel.family) == (method, family))
 
 
+@pytest.mark.usual(
+    "*A100*-cuda_masked_s8_64*",
+    "*H100*_wgmma_f16_64*",
+    "*H100*_wgmma_f16w_*",
+    "*H100*_pingpong_s8_64*",
+    "*H100*_persistent_f16_64x64x64",
+    "*H100*_decoding_f16w_16*",
+    "*H100*_depthwise_s8*",
+)
 @pytest.mark.parametrize(
     ("card", "kernel"),
     [(card, kernel) for card in (A100, H100) for kernel in kernels_for(card)],
@@ -65,6 +74,7 @@ def test_each_kernel(card, kernel):
     assert binary.parameters == passed + 2 * (not kernel.block)  # Triton's own two kinds of scratch
 
 
+@pytest.mark.usual("*H100*")
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda card: card.name)
 def test_passes_and_parts(card):
     zero_points = {"b_scale": "column", "b_zero": "column"}

@@ -22,6 +22,15 @@ def test_every_family_is_listed_for_floats_and_for_8_bits(queue):
     assert {("mmul_ptx", "f16"), ("mmul_ptx", "s8")} <= listed
 
 
+@pytest.mark.usual(
+    "*native_f32*",
+    "*image_f32*",
+    "*reshaped_s8*",
+    "*local_f32*",
+    "*gemv_s8_1*",
+    "*arm_emulated_s8*",
+    "*mmul_ptx_emulated_f16*",
+)
 @each_row
 def test_edges(row, memory):
     assert_all_right(around_edges(row), memory)
