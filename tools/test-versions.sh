@@ -18,10 +18,15 @@ case $kind in
 lowest)
     # conda-forge has a build of torch without CUDA, a tenth of the size.
     packages=(python=3.11 pytorch-cpu=2.6)
-    extras=(opencl bench)
-    suite+=(tests/opencl/test_arrays.py tests/torch/test_fusion.py tests/cli/test_bench.py)
+    extras=(opencl onnx torch bench)
+    suite+=(tests/opencl/test_arrays.py tests/torch/test_fusion.py tests/cli/test_bench.py
+        tests/core/test_importers.py tests/onnx/test_{session,decoders}.py)
     ;;
-newest) packages=(python) extras=() ;;
+newest)
+    packages=(python) extras=(onnx)
+    suite+=(tests/onnx/test_session.py)
+    wheels+=(onnxruntime)
+    ;;
 free-threaded)
     packages=(python-freethreading) extras=()
     wheels+=('safetensors>=0.9.0rc0') # the first that needs no Rust compiler here
@@ -38,8 +43,9 @@ project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 for requirement in sum((project["optional-dependencies"][extra] for extra in extras), project["dependencies"]):
     print(requirement.replace(">=", "==") if kind == "lowest" else requirement)
 PYTHON
-"$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+"$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
     --requirement "$folder/requirements.txt" --editable . "${wheels[@]}"
 "$python" -VV
 [ "$kind" != free-threaded ] || export PYTHON_GIL=0 # whatever an extension asks for
+unset PYTHONDONTWRITEBYTECODE
 OPENBLAS_NUM_THREADS=1 "$python" -m pytest --quiet "${suite[@]}"

@@ -49,6 +49,7 @@ def test_the_essentials(windows_python):
         "cpu/test_pool.py cpu/test_threads.py cpu/test_code_cache.py cpu/test_same_bits.py",
         "operators/test_saving.py test_released_files.py",
         "cli bench/test_processes.py",
+        "onnx/test_session.py",
     ],
 )
 def test_modules(paths, windows_python):
