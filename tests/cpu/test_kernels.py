@@ -1,4 +1,4 @@
-"""Every row of this CPU's table, and random cases, against the reference."""
+"""The rows of this CPU's table, and random cases, against the reference."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,16 @@ from gemmsmith.verify import check_kernel, check_random
 from gemmsmith.verify.sampling import FAMILY_SIZE
 
 
+def usual_kernels():
+    """The first row for each method, type and kind of multiplier, whatever its instruction set and tile."""
+    first = {}
+    for kernel in gs.kernels():
+        kind = *kernel.name.split("_")[1:-1], type(getattr(kernel, "multiplier", None))
+        first.setdefault(kind, kernel.name)
+    return first.values()
+
+
+@pytest.mark.usual(*usual_kernels(), "generic_hybrid_f32_*")
 @pytest.mark.parametrize("kernel", gs.kernels(), ids=lambda kernel: kernel.name)
 def test_kernel_does_all_that_it_declares(kernel, exhaustive):
     report = check_kernel(kernel, level="full" if exhaustive else "quick")
