@@ -41,7 +41,7 @@ CPU_LAYERS = [
     {"gemm"},
     {"isa"},
     {"planning"},
-    {"weights"},
+    {"weights", "small"},
     {"rows"},
     {"attention", "window", "experts"},
     {"plan"},

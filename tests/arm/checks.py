@@ -12,6 +12,7 @@ import numpy as np
 import gemmsmith as gs
 from gemmsmith import verify
 from gemmsmith.core.dtypes import FLOAT32
+from gemmsmith.core.filters import FilterKernel
 from gemmsmith.core.rules import Mode
 from gemmsmith.cpu.compiler import jit
 from gemmsmith.cpu.compiler.ir import I32, I64, PTR, constant, give, loop
@@ -47,8 +48,13 @@ def check_attention(seeds):
 
 
 def check_convolution_kernels(level, skipped):
-    own = [k for k in gs.kernels() if k not in host_backend().kernels() and not k.name.endswith(skipped)]
+    own = [k for k in gs.kernels() if isinstance(k, FilterKernel) and not k.name.endswith(skipped)]
     return [verify.check_kernel(kernel, level=level, announce=announce) for kernel in own]
+
+
+def check_small_kernels(level):
+    small = [kernel for kernel in gs.kernels() if "_small_" in kernel.name]
+    return [verify.check_kernel(kernel, level=level, announce=announce) for kernel in small]
 
 
 def _fewer(types, multiplier):

@@ -62,6 +62,12 @@ def test_depthwise_and_winograd_kernels(model, on_arm, exhaustive):
     assert len(reports) == 5 - len(skipped) and all(report.ok for report in reports), reports
 
 
+@pytest.mark.parametrize("model", [on(models.USUAL[0], usual=False)])
+def test_kernels_for_small_products(model, on_arm):
+    reports = on_arm(checks.check_small_kernels, "quick")
+    assert len(reports) == 2 and all(report.ok for report in reports), reports
+
+
 @pytest.mark.parametrize("model", [on(model) for model in EMULATED])
 def test_detection(model, on_arm):
     cpu = model.cpu

@@ -31,7 +31,7 @@ def test_the_table_marks_the_choice(command, options):
     [
         ("128x768", "MxNxK"),
         ("0x4x4", "at least 1"),
-        ("4x4x4 --dtype complex64", "complex64"),
+        ("4x4x4 --dtype object", "object"),
         ("4x4x4 --kernel fastest", "fastest"),
         ("4x4x4 --threads 0", "--threads"),
         ("99999999999x99999999999x99999999999", "too big"),

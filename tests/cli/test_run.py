@@ -65,7 +65,7 @@ def test_a_file_of_one_tensor_needs_no_name(command, operands):
         ("a.npy objects.npy", ["objects.npy", "pickled"]),
         ("a.npy pickle.npy", ["pickle.npy", "not a .npy file"]),
         ("a.npy archive.npz", ["archive.npz", "not a .npy file"]),
-        ("a.npy complex.npy", ["complex"]),
+        ("a.npy text.npy", ["b has type str"]),
         ("a.npy model.safetensors:dense.wieght", ["dense.wieght", "dense.weight"]),
         ("a.npy model.safetensors", ["tensor's name", "dense.weight"]),
         ("a.npy short.safetensors:dense.weight", ["short.safetensors", "truncated"]),
@@ -87,7 +87,7 @@ def test_bad_input_leaves_the_output_alone(command, operands, words, causes):
     Path("empty.npy").touch()
     Path("pickle.npy").write_bytes(pickle.dumps(operands[1]))
     np.save("objects.npy", np.array([{}], object))
-    np.save("complex.npy", np.ones((7, 3), complex))
+    np.save("text.npy", np.full((7, 3), "1"))
     np.savez("archive.npz", operands[1])
     Path("d.npy").write_text("earlier")
     before = sorted(Path().iterdir())

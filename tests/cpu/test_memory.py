@@ -41,7 +41,7 @@ def test_memory_is_flat(step, quick, full, exhaustive):
     count = full if exhaustive else quick
     growth = measure(f"""
         small, big, bytes_ = np.ones((8, 8), "f"), np.ones((64, 64), "f"), np.ones((8, 8), "i1")
-        layer, kernel = gs.Gemm(small), gs.explain(big, big).chosen
+        layer, kernel = gs.Gemm(small), gs.explain(big, big, alpha=2).chosen
 
         def product_of_shape(m, n, k):
             gs.matmul(big[:m, :k], big[:k, :n], kernel=kernel)

@@ -9,6 +9,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.cpu import device
 from gemmsmith.cpu.planning import split_k, steps
+from gemmsmith.cpu.small import kernel as small
 from gemmsmith.operators import matmul, product
 from gemmsmith.verify import Placed
 from tests.support import assert_same_bits
@@ -20,13 +21,14 @@ def part_counts(monkeypatch):
     many_cores = device.CpuBackend(replace(device.host_backend().cpu, cores=16))
     monkeypatch.setattr(device, "host_backend", lambda: many_cores)
     monkeypatch.setattr(matmul, "_SITE", product.Site(constant=False))
-    counts, count_parts = [], split_k.count_parts
+    counts = []
 
-    def recording(*arguments):
-        counts.append(count_parts(*arguments))
-        return counts[-1]
+    def recording(problem, parts):
+        counts.append(parts)
+        return split_k.split_k(problem, parts)
 
-    monkeypatch.setattr(steps, "count_parts", recording)
+    for module in (steps, small):
+        monkeypatch.setattr(module, "split_k", recording)
     return counts
 
 

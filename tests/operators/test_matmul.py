@@ -140,3 +140,28 @@ def test_parameters_of_one_call_do_not_reach_the_next():
             gs.matmul(a, b, requantize=gs.Requantize(scale, zero_point)).data
             == round(39 / scale) + zero_point
         )
+
+
+def test_the_operator_takes_packed_weights():
+    a, b = whole(5, 7), whole(7, 3)
+    np.testing.assert_array_equal(a @ gs.pack(b), a @ b)
+
+
+def test_a_sparse_matrix_is_named():
+    class csr_array:
+        nnz = 0
+        toarray = todense = None
+
+    with pytest.raises(TypeError, match=r"b is a sparse matrix \(csr_array\).*toarray"):
+        gs.matmul(whole(3, 3), csr_array())
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"), [((70, 40), (9, 40, 1)), ((70, 40), (9, 40, 3)), ((9, 70, 40), (40, 5))]
+)
+def test_a_shared_operand_makes_one_product_of_a_batch(a_shape, b_shape):
+    a, b = whole(*a_shape), np.broadcast_to(whole(*b_shape), (9, *b_shape[-2:]))
+    bias = whole(9, 1, b_shape[-1])
+    assert " of " not in str(gs.explain(a, b)).partition(" on ")[0]
+    np.testing.assert_array_equal(gs.matmul(a, b), a @ b)
+    np.testing.assert_array_equal(gs.matmul(a, b, bias=bias), a @ b + bias)

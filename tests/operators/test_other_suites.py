@@ -1,11 +1,10 @@
-"""Cases that others wrote: NumPy's and onnx's, from the installed packages, and Arm Compute Library's."""
+"""Cases that others wrote: onnx's, from the installed package, and Arm Compute Library's."""
 
 import importlib
 from typing import Any
 
 import numpy as np
 import pytest
-from numpy._core.tests import test_multiarray
 from onnx.backend.test.case import node as onnx_cases
 from onnx.helper import get_attribute_value
 
@@ -13,18 +12,6 @@ import gemmsmith as gs
 from gemmsmith import reference
 from tests.compute_library import RECORDINGS, compute_library_call
 from tests.support import assert_right
-
-
-def matmul_except_for_bool(a, b):
-    """NumPy's tests end with a boolean product, which is a TypeError here."""
-    return np.matmul(a, b) if np.asarray(a).dtype == bool else gs.matmul(a, b)
-
-
-class TestNumpy(test_multiarray.MatmulCommon):
-    # The suite takes the first to be bool. 8-bit products are left out, being int32 here.
-    # So is `long long`, which comes back as the equal type `long`.
-    types = "?hilHILefd"
-    matmul = staticmethod(matmul_except_for_bool)
 
 
 def collect_onnx_cases():

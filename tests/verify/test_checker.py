@@ -23,7 +23,7 @@ from tests.support import linux_only
 @pytest.fixture
 def kernel():
     a = np.ones((50, 50), np.float32)
-    return next(kernel for kernel in gs.kernels() if kernel.name == gs.explain(a, a).chosen)
+    return next(kernel for kernel in gs.kernels() if kernel.name == gs.explain(a, a, bias=a).chosen)
 
 
 def test_every_capability_has_examples():

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import FLOAT8, DType, as_dtype
+from .dtypes import FLOAT8, ONE_OFF_ONLY, DType, as_dtype
 
 Kind = Literal["numpy", "torch", "cupy", "pyopencl"]
 _DLPACK_CUDA = 2
@@ -78,11 +78,11 @@ _known_dtypes: dict[Any, tuple[DType, bool]] = {}
 
 
 def _read_dtype(dtype: Any, argument: str) -> tuple[DType, bool]:
-    known = _known_dtypes.get(dtype)
+    known = _known_dtypes.get(dtype) or _known_dtypes.get((dtype, argument))
     if known is None:
         known = as_dtype(dtype, argument), not getattr(dtype, "isnative", True)
-        if known[0] is not FLOAT8:  # which most arguments must refuse
-            _known_dtypes[dtype] = known
+        restricted = known[0] is FLOAT8 or known[0] in ONE_OFF_ONLY  # some arguments must refuse these
+        _known_dtypes[(dtype, argument) if restricted else dtype] = known
     return known
 
 
@@ -109,6 +109,11 @@ def as_array(value: Any, argument: str) -> Array:
         dtype = _read_dtype(value.dtype, argument)
         place = (value.context, value.queue and value.queue.device)
         return Array(value, Spec(value.shape, value.strides, *dtype, "opencl", place), "pyopencl")
+    if hasattr(value, "nnz") or hasattr(value, "todense"):
+        raise TypeError(
+            f"{argument} is a sparse matrix ({type(value).__name__}), and gemmsmith multiplies dense ones; "
+            f"use its own @, or pass {argument}.{'toarray' if hasattr(value, 'toarray') else 'todense'}()"
+        )
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
         if value.__dlpack_device__()[0] == _DLPACK_CUDA:
             return _through_torch(value, argument)

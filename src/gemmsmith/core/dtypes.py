@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class DType:
     """An element type; there is one instance of each, so compare with `is`."""
 
     name: str
-    kind: Literal["float", "signed", "unsigned"]
+    kind: Literal["float", "signed", "unsigned", "complex", "bool"]
     bits: int
 
     def __repr__(self) -> str:
@@ -32,6 +32,19 @@ class DType:
     @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @cached_property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @cached_property
+    def part(self) -> DType:
+        """The type of a complex number's halves. Any other number is its own one part."""
+        return BY_NAME[f"float{self.bits // 2}"] if self.is_complex else self
+
+    @cached_property
+    def parts(self) -> int:
+        return 2 if self.is_complex else 1
 
     @cached_property
     def tag(self) -> str:
@@ -61,9 +74,30 @@ class DType:
         return dtype
 
 
+class Stored(NamedTuple):
+    """How an array holds its elements."""
+
+    dtype: DType
+    swapped: bool = False  # in the other byte order
+
+
 _FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "int4", "uint4")
 # float8 is only ever the data of a `Quantized`, which is read under these names.
 _MAY_BE_FLOAT8 = ("data", "dtype", "array", "tensor")
+# The arguments of a one-off product, which alone takes complex numbers and booleans.
+_MAY_BE_ANY_NUMBER = (
+    "a",
+    "b",
+    "out",
+    "out_dtype",
+    "bias",
+    "residual",
+    "gate",
+    "array",
+    "tensor",
+    "--dtype",
+    "--weights",
+)
 
 FLOAT8 = DType("float8_e4m3fn", "float", 8)
 FLOAT16 = DType("float16", "float", 16)
@@ -72,14 +106,17 @@ FLOAT32 = DType("float32", "float", 32)
 FLOAT64 = DType("float64", "float", 64)
 INT4, INT8, INT16, INT32, INT64 = (DType(f"int{bits}", "signed", bits) for bits in (4, 8, 16, 32, 64))
 UINT4, UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{bits}", "unsigned", bits) for bits in (4, 8, 16, 32, 64))
+COMPLEX64, COMPLEX128 = (DType(f"complex{bits}", "complex", bits) for bits in (64, 128))
+BOOLEAN = DType("bool", "bool", 8)
 
 FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})  # the floats that are summed in float32
 BYTES = frozenset({INT8, UINT8})
 NIBBLES = frozenset({INT4, UINT4})
 WIDE_INTEGERS = frozenset({INT16, INT32, INT64, UINT16, UINT32, UINT64})
-ALL = FLOATS | BYTES | NIBBLES | WIDE_INTEGERS | {FLOAT64}  # that a plain array may have
+ALL = FLOATS | BYTES | NIBBLES | WIDE_INTEGERS | {FLOAT64}  # that a plain array may have anywhere
+ONE_OFF_ONLY = frozenset({COMPLEX64, COMPLEX128, BOOLEAN})
 
-BY_NAME = {dtype.name: dtype for dtype in ALL | {FLOAT8}}
+BY_NAME = {dtype.name: dtype for dtype in ALL | ONE_OFF_ONLY | {FLOAT8}}
 
 
 def as_dtype(value: Any, argument: str) -> DType:
@@ -92,7 +129,7 @@ def as_dtype(value: Any, argument: str) -> DType:
             name = np.dtype(value).name
         except TypeError:
             raise TypeError(f"{argument} is {value!r}, which is not a type; use one like 'float32'") from None
-    if name not in BY_NAME:
+    if name not in BY_NAME or (BY_NAME[name] in ONE_OFF_ONLY and argument not in _MAY_BE_ANY_NUMBER):
         raise TypeError(
             f"{argument} has type {name}; use float32, float16, bfloat16, float64 or an integer type"
         )

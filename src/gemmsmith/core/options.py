@@ -21,7 +21,7 @@ class Bias(NamedTuple):
     @staticmethod
     def of(array: Array) -> Bias:
         dtype = array.spec.dtype
-        if dtype.is_float or 0 in array.spec.shape:
+        if dtype.part.is_float or 0 in array.spec.shape:
             return Bias(array, 0)
         if not array.on_host:
             return Bias(array, dtype.bits)  # reading the values would make the host wait

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .activation import formula_of
 from .arrays import Array, Spec, dense_strides
-from .dtypes import INT16, DType
+from .dtypes import INT16, DType, Stored
 from .epilogue import Epilogue, Scalars
 from .fork import cached_property
 from .formats import WeightFormat
@@ -24,6 +24,7 @@ from .scope import current_scope, top
 from .terms import ELEMENTWISE, make_terms
 
 _FEW_COLUMNS = 8
+_PLAIN_MODES = (Mode.FLOAT, Mode.INTEGER, Mode.COMPLEX)  # no scale or zero point belongs to one operand
 
 
 class Placed(NamedTuple):
@@ -37,6 +38,10 @@ class Placed(NamedTuple):
     def contiguous(self) -> bool:
         """Whether neighbouring columns touch."""
         return self.access.step == self.dtype.itemsize
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.dtype, self.swapped)
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Problem:
     window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
     image: Spec | None = None
     routing: Routing | None = None
-    mirrored: bool = False  # see `mirror`
+    mirrored: bool = False  # see `transposed`
     arrangement: Hashable = None  # of filters that are not read as one packed matrix; see `filters.arrange`
 
     @property
@@ -144,7 +149,7 @@ def describe(
         spec = spec_of(name, array)
         terms[name] = place(spec, locate(spec))
     for name, spec in elementwise.items():
-        terms[name] = place(spec, _elementwise_access(frame, name, spec, out))
+        terms[name] = place(spec, _elementwise_access(frame, name, spec, out, epilogue.result))
     shape = frame.result_shape
     result = out or Spec(shape, dense_strides(shape, epilogue.result.itemsize), epilogue.result)
     _, first, second = formula_of(options.activation)
@@ -201,22 +206,28 @@ def _by_groups(problem: Problem) -> Problem:
 
 
 def mirror(problem: Problem) -> Problem:
-    """Dᵀ = Bᵀ·Aᵀ, with the operands exchanged, if that turns a few columns into a few rows.
+    """A one-off product, `transposed` if that turns a few columns into a few rows, and with batches folded.
 
     Kernels put columns in their lanes, so they read a matrix far quicker as `b` than as `a`.
     """
-    a, b = problem.a, problem.b
-    few = problem.n == 1 or (problem.n <= _FEW_COLUMNS and a.access.rows.stride == a.dtype.itemsize)
-    if (
-        not few
-        or problem.m <= problem.n
-        or problem.mode is not Mode.FLOAT
-        or problem.packed
-        or problem.window
-    ):
+    if problem.packed or problem.window or problem.mode not in _PLAIN_MODES or problem.empty:
         return problem
-    if any(len(side.access.rows.axes) > 1 for side in (a, problem.out, *problem.terms.values())):
-        return problem
+    problem = _folded(problem)
+    return _folded(transposed(problem)) if _is_better_transposed(problem) else problem
+
+
+def _is_better_transposed(problem: Problem) -> bool:
+    a, n = problem.a, problem.n
+    few = n == 1 or (n <= _FEW_COLUMNS and a.access.rows.stride == a.dtype.itemsize)
+    # One matrix against a batch of narrow ones becomes a single product, which reads it once.
+    shared = problem.batches > 1 and n <= _FEW_COLUMNS and not a.access.batch.varies
+    if not (few or shared) or problem.m <= n:
+        return False
+    return all(len(side.access.rows.axes) <= 1 for side in (a, problem.out, *problem.terms.values()))
+
+
+def transposed(problem: Problem) -> Problem:
+    """Dᵀ = Bᵀ·Aᵀ, with the operands exchanged. Every array's rows must be evenly spaced."""
 
     def turned(side: Placed, columns: int, rows: int) -> Placed:
         batch, walk, step = side.access
@@ -227,11 +238,32 @@ def mirror(problem: Problem) -> Problem:
         problem,
         m=problem.n,
         n=problem.m,
-        a=turned(b, problem.n, problem.k),
-        b=turned(a, problem.k, problem.m),
+        a=turned(problem.b, problem.n, problem.k),
+        b=turned(problem.a, problem.k, problem.m),
         out=turned(problem.out, problem.n, problem.m),
         terms={name: turned(term, problem.n, problem.m) for name, term in problem.terms.items()},
-        mirrored=True,
+        mirrored=not problem.mirrored,
+    )
+
+
+def _folded(problem: Problem) -> Problem:
+    """Batches that all have the same `b` are more rows."""
+    if problem.batches == 1 or problem.b.access.batch.varies:
+        return problem
+
+    def taller(side: Placed) -> Placed:
+        batch, rows, step = side.access
+        axes = (*(batch.axes or [(problem.batches, 0)]), *(rows.axes or [(problem.m, 0)]))
+        return side._replace(access=Access(Walk(), Walk.over(axes), step))
+
+    return replace(
+        problem,
+        batches=1,
+        m=problem.batches * problem.m,
+        a=taller(problem.a),
+        b=problem.b._replace(access=problem.b.access._replace(batch=Walk())),
+        out=taller(problem.out),
+        terms={name: taller(term) for name, term in problem.terms.items()},
     )
 
 
@@ -307,8 +339,8 @@ def _check_one_result_scale(b: Side, stage: Requantize | None) -> None:
         )
 
 
-def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None) -> Access:
-    if not spec.dtype.is_float and name != "sums":
+def _elementwise_access(frame: Frame, name: str, spec: Spec, out: Spec | None, result: DType) -> Access:
+    if not (spec.dtype.is_float or name == "sums" or (spec.dtype.is_complex and result.is_complex)):
         raise TypeError(f"{name} has type {spec.dtype}; give a float array")
     if broadcasts_to(spec.shape, frame.result_shape):
         return frame.of_result(spec)

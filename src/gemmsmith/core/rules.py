@@ -9,7 +9,21 @@ from typing import Literal, NamedTuple
 
 from .activation import formula_of
 from .arrays import Spec
-from .dtypes import BYTES, FLOAT8, FLOAT32, FLOAT64, FLOATS, INT16, INT32, INT64, NIBBLES, DType, promote
+from .dtypes import (
+    BOOLEAN,
+    BYTES,
+    FLOAT8,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT16,
+    INT32,
+    INT64,
+    NIBBLES,
+    ONE_OFF_ONLY,
+    DType,
+    promote,
+)
 from .epilogue import Epilogue
 from .options import Options
 from .quantized import Scaling
@@ -22,6 +36,7 @@ class Mode(enum.Enum):
 
     FLOAT = "float"  # both operands are converted to float32 or float64
     INTEGER = "wrapping integer"  # both are converted to one integer type of 16 bits or more
+    COMPLEX = "complex"  # both are converted to complex64 or complex128
     EXACT = "exact 8-bit"  # 8-bit `a` (or `quantize_input="row"`) by 8- or 4-bit `b`, with zero points
     WEIGHTS = "float by quantised"  # float `a` by `b − zero_point`, times any block scales
     BLOCKS = "8-bit in blocks"  # integer sums per block of K, scaled and then summed in float32
@@ -47,6 +62,9 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
     a_type, b_type = a.spec.dtype, b.spec.dtype
     if a_type in NIBBLES or (a.scaling and a_type is INT16):
         raise TypeError(f"a has type {a_type}; a quantised a must be int8, uint8 or float8_e4m3fn")
+    if a_type in ONE_OFF_ONLY or b_type in ONE_OFF_ONLY:
+        _check_plain(*(("a", a_type) if a_type in ONE_OFF_ONLY else ("b", b_type)), a, b, packed, options)
+        return _promoted(a_type, b_type)
     if a.scaling and a.scaling.block:
         raise ValueError("a has block scales, which only b may have; use quantize_input='block' on a float a")
     narrow_b = b_type in BYTES or b_type in NIBBLES or b_type is FLOAT8
@@ -74,10 +92,26 @@ def resolve_mode(a: Side, b: Side, packed: bool, options: Options) -> tuple[Mode
             f"the input is {a_type}, which is wider than these {b_type} weights take; "
             "pass a.astype('float32')"
         )
-    result = promote(a_type, b_type)
+    return _promoted(a_type, b_type)
+
+
+def _promoted(*dtypes: DType) -> tuple[Mode, DType, DType]:
+    """As in NumPy. Booleans are counted, and a result is true where the count is not zero."""
+    result = promote(*dtypes)
+    if result.is_complex:
+        return Mode.COMPLEX, result, result
     if result.is_float:
         return Mode.FLOAT, FLOAT64 if result is FLOAT64 else FLOAT32, result
-    return Mode.INTEGER, result, result
+    return Mode.INTEGER, result if result.bits > 8 else INT32, result
+
+
+def _check_plain(name: str, dtype: DType, a: Side, b: Side, packed: bool, options: Options) -> None:
+    quantised = a.scaling or b.scaling or b.spec.dtype in NIBBLES
+    if packed or quantised or options.requantize or options.quantize_input:
+        raise TypeError(
+            f"{name} has type {dtype}, which only gs.matmul of two plain arrays takes; "
+            "it does not go with packed weights or with quantisation"
+        )
 
 
 def resolve_types(
@@ -94,6 +128,22 @@ def resolve_types(
     mode, sums, default = resolve_mode(a, b, packed, options)
     result = _result_type(default, out, accumulate, options)
     requantize = options.requantize
+    if result in ONE_OFF_ONLY or mode is Mode.COMPLEX:
+        _check_plain("out", result, a, b, packed, options)
+        if options.activation:
+            raise ValueError(f"activation is {options.activation.name!r}; a result of {result} takes none")
+        if result is not default and not result.is_complex:
+            raise TypeError(f"out_dtype or out is {result}, which cannot hold this product's {default}")
+    if result.is_complex:
+        sums = default if default.is_complex else promote(default, result)
+        epilogue = Epilogue(sums, result, accumulate, "real" if options.bias and options.beta else None)
+        return (
+            Mode.COMPLEX,
+            sums,
+            epilogue._replace(residual="residual" in elementwise, gate="gate" in elementwise),
+        )
+    if result is BOOLEAN and depth > INT32.highest:
+        sums = INT64
     if mode is Mode.INTEGER:
         if requantize:
             raise TypeError(f"requantize needs float or 8-bit operands; these sum in {sums}")
@@ -184,6 +234,8 @@ def _bias_stage(mode: Mode, b: Side, result: DType, options: Options) -> Literal
     if options.bias is None or options.beta == 0:
         return None
     dtype = options.bias.array.spec.dtype
+    if (dtype in ONE_OFF_ONLY or result is BOOLEAN) and dtype is not result:
+        raise TypeError(f"bias has type {dtype}, which does not go with a result of {result}")
     if dtype.is_float and not result.is_float and not options.requantize:
         raise TypeError(
             f"bias is {dtype} but the result is {result}; give an integer bias or a float out_dtype"

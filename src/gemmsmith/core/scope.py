@@ -32,7 +32,7 @@ class Dimension(NamedTuple):
     """A variable that a plan reads from one of its arrays."""
 
     slot: str
-    what: Literal["shape", "strides"]
+    what: Literal["shape", "strides", "address"]
     axis: int
 
 
@@ -73,6 +73,7 @@ class Scope:
     def __init__(self) -> None:
         self.arrays: dict[str, NDArray[Any]] = {}  # by slot; valid only until the plan is compiled
         self.guards: dict[tuple[Test, frozenset[Any]], Size] = {}
+        self.watched: set[str] = set()  # the slots whose addresses a guard may read
         self._samples: dict[Atom, int] = {}
         self._ranges: dict[Atom, Range] = {}
         self._equal: dict[Atom, Int] = {}  # variables that a guard ties to a number or to another variable
@@ -114,6 +115,13 @@ class Scope:
                 self._guard("zero", stride - strides[axis])
             following = strides[axis] * shape[axis], actual * array.shape[axis]
         return tuple(shape), tuple(strides)
+
+    def address(self, slot: str) -> Size:
+        """Of an array that has been described."""
+        name = Dimension(slot, "address", 0)
+        self._samples[name] = self.arrays[slot].ctypes.data
+        self.watched.add(slot)
+        return variable(name)
 
     def define(self, name: Atom, size: Int) -> None:
         """Give a variable of the caller's own, such as a model's open dimension, its value."""

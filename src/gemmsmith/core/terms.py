@@ -77,6 +77,8 @@ def make_terms(epilogue: Epilogue, a: Scaling | None, b: Scaling | None, options
 
 
 def _in_working_type(bias: Bias, epilogue: Epilogue) -> Array:
+    if epilogue.result.is_complex:
+        return bias.array
     dtype = epilogue.total if epilogue.bias == "sum" else real_working_type(epilogue)
     spec = bias.array.spec
     # A 16-bit result goes through the output stage, which widens a bias of that type for nothing.

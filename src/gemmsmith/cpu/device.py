@@ -19,7 +19,6 @@ from ..core.quantized import Operand
 from ..core.rules import Side
 from ..core.threads import this_thread
 from .attention.plan import explain_attention, plan_attention
-from .gemm.kernel import CpuKernel
 from .host import machine, openmp, threads
 from .host.memory import new_result
 from .plan import CpuPlan
@@ -27,7 +26,6 @@ from .planning.table import CpuTable
 from .runtime.entry import runtime
 from .runtime.program import Threads
 from .weights import Panels, matrices, pack_panels
-from .window.rows import WindowKernel
 from .window.table import WholeTable
 
 _OVERLAP_EFFORT: Any = 1000  # for NumPy's exact test; when it gives up, the input is copied
@@ -51,7 +49,6 @@ class CpuBackend(CpuTable):
         return pack_panels(b, home.layout, home.multiplier.isa, self.driver_isa, threads)
 
     def plan(self, problem: Problem, kernel: Kernel, threads: int) -> CpuPlan:
-        assert isinstance(kernel, CpuKernel | WindowKernel)
         return CpuPlan(self, problem, kernel, self.program_threads(threads))
 
     def plan_attention(self, attention: Attention, kind: Kind) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Array, Kind, host_array, tensor_of
 from ..core.backend import Value
+from ..core.kernel import Kernel
 from ..core.problem import Problem
 from ..core.quantized import Operand
 from ..core.routing import INDICES
@@ -25,6 +26,7 @@ from .planning.table import CpuTable
 from .runtime.executable import Executable
 from .runtime.ndarrays import address_of
 from .runtime.program import RESULT, Address, Program, Threads
+from .small.kernel import SmallKernel
 from .weights import Panels, parameter_records
 from .window.rows import Arranged, WindowKernel
 from .window.transposing import channels_last
@@ -35,9 +37,7 @@ _BESIDE_B = ("column_sums", "parameters")
 class CpuPlan:
     """See `core.backend.BindablePlan`."""
 
-    def __init__(
-        self, table: CpuTable, problem: Problem, kernel: CpuKernel | WindowKernel, threads: Threads
-    ) -> None:
+    def __init__(self, table: CpuTable, problem: Problem, kernel: Kernel, threads: Threads) -> None:
         scope, program = current_scope(), Program(threads)
         places = {name: Address(name) for name in ("a", "b", "padding", *_BESIDE_B, *INDICES, *problem.terms)}
         self._allocates = "out" not in scope.arrays
@@ -48,6 +48,8 @@ class CpuPlan:
                 add_routed_product(program, table, problem, inner, kernel)
             elif not problem.empty and isinstance(kernel, CpuKernel):
                 add_product(program, table, problem, inner, kernel)
+            elif not problem.empty and isinstance(kernel, SmallKernel):
+                kernel.add(program, problem, inner)
             elif not problem.empty and isinstance(kernel, WindowKernel):
                 program.add(kernel.step(problem, inner, threads.count))
         self._executable = Executable(program, scope, problem.result.shape)
@@ -55,6 +57,9 @@ class CpuPlan:
         # The format of a plain b whose parameters are packed at each call.
         self._weights = chosen.weights if chosen and chosen.weights.record_bytes else None
         self._padding = (top(chosen.run), problem.a.dtype.carrier) if chosen and problem.window else None
+        # NumPy has two types for some integers, such as long and long long. The result keeps that of a.
+        given = scope.arrays["a"].dtype
+        self._synonym = np.dtype(given.char) if given.kind in "iu" and given == self._dtype.numpy else None
         self._scalar = not problem.result.shape
         self._functions: dict[Kind, Callable[..., Any]] = {}
         self._elements = top(math.prod(problem.result.shape))
@@ -75,26 +80,27 @@ class CpuPlan:
         if isinstance(b, Operand) and self._weights:
             return None  # its parameters are packed at each call
         handles = {name: self._handle_of(value) for name, value in constants.items()}
-        run, kind, dtype = self._function(names, handles, a.kind), a.kind, self._dtype
+        kind, dtype = a.kind, self._dtype
         if not self._allocates:
-            inputs = [
-                (index, name in ELEMENTWISE)
-                for index, name in enumerate(names)
-                if name != "out" and not isinstance(given[name], Panels)
-            ]
-            return _checking_out(run, names.index("out"), inputs)
-        if kind == "numpy" and not self._scalar:
+            inputs = [name for name in names if name != "out" and not isinstance(given[name], Panels)]
+            apart = [name for name in inputs if name not in ELEMENTWISE]
+            run = self._function(names, handles, kind, written="out", apart=apart)
+            elementwise = [names.index(name) for name in inputs if name in ELEMENTWISE]
+            return _checking_elementwise(run, names.index("out"), elementwise) if elementwise else run
+        run = self._function(names, handles, kind, scalar=self._scalar and kind != "torch")
+        if kind != "torch":
             return run
 
         def exporting(*values: Any) -> Any:
             result = run(*values)
-            if result is None:
-                return None
-            return tensor_of(result, dtype) if kind == "torch" else result[()]
+            return None if result is None else tensor_of(result, dtype)
 
         return exporting
 
-    def _function(self, names: Sequence[str], constants: dict[str, Any], kind: Kind) -> Callable[..., Any]:
+    def _function(
+        self, names: Sequence[str], constants: dict[str, Any], kind: Kind, **convention: Any
+    ) -> Callable[..., Any]:
+        """`convention` is for `Executable.bind`."""
         arguments = {name: index for index, name in enumerate(names)}
         if "b" in constants:
             constants |= self._arrays_of_b(constants["b"])
@@ -110,7 +116,9 @@ class CpuPlan:
         if "bias" in arguments:
             places.setdefault("given_bias", arguments["bias"])
         maker = result_maker(kind, self._dtype, self._elements) if self._allocates else None
-        run = self._executable.bind(places, constants, maker)
+        if maker and kind != "torch" and self._synonym is not None:
+            maker = maker[0], self._synonym
+        run = self._executable.bind(places, constants, maker, **convention)
         if not derived:
             return run
 
@@ -141,15 +149,15 @@ class CpuPlan:
         return np.full(length, 0 if zero_point is None else zero_point.item(), dtype)
 
 
-def _checking_out(run: Callable[..., Any], out_at: int, inputs: list[tuple[int, bool]]) -> Callable[..., Any]:
-    """`inputs` has each input's place, and whether it may be `out` itself."""
+def _checking_elementwise(run: Callable[..., Any], out_at: int, terms: list[int]) -> Callable[..., Any]:
+    """Each of the arguments `terms` may be `out` itself, but may not overlap it otherwise."""
 
     def checked(*values: Any) -> Any:
         out = values[out_at]
-        for index, in_place in inputs:
-            if not (in_place and _is_same(values[index], out)) and np.may_share_memory(values[index], out):
+        for index in terms:
+            if not _is_same(values[index], out) and np.may_share_memory(values[index], out):
                 return None
-        return run(*values) if out.flags.writeable else None
+        return run(*values)
 
     checked.__wrapped__ = run  # type: ignore[attr-defined]
     return checked

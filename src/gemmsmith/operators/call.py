@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array, as_array, host_array
-from ..core.dtypes import FLOAT64, FLOATS
+from ..core.dtypes import COMPLEX128, FLOAT64, FLOATS
 from ..core.errors import UnsupportedError
 from ..core.options import Options
 from ..core.quantized import Operand, Quantized, as_operand
@@ -63,9 +63,11 @@ def with_extras(call: Call, given: Mapping[str, Any]) -> Call:
     for name in ELEMENTWISE:
         if (value := given.get(name)) is not None:
             extras[name] = array = _read_extra(value, name)
-            if type(value) in (int, float, list, tuple):  # these have no type of their own
+            if type(value) in (int, float, complex, list, tuple):  # these have no type of their own
                 types = call.a.spec.dtype, side_of(call.b).spec.dtype, call.options.out_dtype
-                extras[name] = host_array(array.handle.astype("f8" if FLOAT64 in types else "f4"))
+                double = FLOAT64 in types or COMPLEX128 in types
+                kind = "c8" if array.spec.dtype.is_complex else "f4"
+                extras[name] = host_array(array.handle.astype(np.result_type(kind, "f8" if double else "f4")))
     for name in INDICES:
         if (value := given.get(name)) is not None:
             extras[name] = array = _read_extra(value, name)

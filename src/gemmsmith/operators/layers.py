@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..core.activation import Activation
 from ..core.arrays import compact, host_array, native_copy
 from ..core.backend import Backend, State, table_of
-from ..core.dtypes import as_dtype
+from ..core.dtypes import ONE_OFF_ONLY, as_dtype
 from ..core.options import Bias, Options, read_options
 from ..core.problem import check_requantize
 from ..core.requantize import Requantize, requantize_from
@@ -37,6 +37,8 @@ class _Layer:
             check_requantize(options.requantize, weights.shape[-1] if len(weights.shape) > 1 else 1)
         if options.bias is not None:
             values = options.bias.array.numpy()
+            if options.bias.array.spec.dtype in ONE_OFF_ONLY:
+                raise TypeError(f"bias has type {values.dtype}; a layer takes floats or integers")
             if values.ndim and len(weights.shape) > 1 and values.shape[-1] not in (1, weights.shape[-1]):
                 raise ValueError(
                     f"bias has shape {values.shape}; its last axis must be N = {weights.shape[-1]}, or 1"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from numpy import ndarray
 
@@ -21,9 +23,36 @@ from .product import Site
 
 _SITE = Site(constant=False)
 _NUMBERS = (float, int)
-_ONE = 1.0  # the default itself, which `is` recognises faster than == compares
+_Matmul = TypeVar("_Matmul", bound=Callable[..., Any])
 
 
+def _with_bare_calls_first(full: _Matmul) -> _Matmul:
+    """Merely filling in the options' defaults takes longer than a small product."""
+
+    @functools.wraps(full)
+    def matmul(a: Any, b: Any, out: Any = None, **options: Any) -> Any:
+        # These make their own keys; see `key_of`.
+        if options or not (type(a) is type(b) is ndarray):
+            return full(a, b, out, **options)
+        if out is None:
+            for shortcut in _SITE.shortcuts.get((_SITE.classify(a, b), this_thread.requested), ()):
+                if (result := shortcut(a, b)) is not None:
+                    return result
+        elif type(out) is ndarray:
+            for shortcut in _SITE.shortcuts.get(
+                (_SITE.classify(a, b, out), this_thread.requested, "out"), ()
+            ):
+                if shortcut(a, b, out) is not None:
+                    return out
+        else:
+            return full(a, b, out)
+        call = _read_call(a, b, out, False, Options(), None, {})
+        return _SITE.run(call, out, {"a": a, "b": b, "out": out}, None if out is None else "out")
+
+    return cast(_Matmul, matmul)
+
+
+@_with_bare_calls_first
 def matmul(
     a: Any,
     b: Any,
@@ -33,8 +62,8 @@ def matmul(
     residual: Any = None,
     gate: Any = None,
     bias: Any = None,
-    alpha: float = _ONE,
-    beta: float = _ONE,
+    alpha: float = 1.0,
+    beta: float = 1.0,
     activation: str | Activation | None = None,
     out_dtype: Any = None,
     requantize: Requantize | None = None,
@@ -47,36 +76,24 @@ def matmul(
 
     Shapes are `np.matmul`'s. A plain `b` is read anew at every call; for constant weights `Gemm` is faster.
     """
-    bare = (
-        type(a) is type(b) is ndarray
-        and requantize is out is activation is bias is quantize_input is out_dtype is kernel is device is None
-        and residual is gate is None
-        and alpha is beta is _ONE
-        and accumulate is fast_math is False
-    )
-    if bare:
-        for shortcut in _SITE.shortcuts.get((_SITE.classify(a, b), this_thread.requested), ()):
-            if (result := shortcut(a, b)) is not None:
-                return result
     extras = {"residual": residual, "gate": gate}
-    given, settings = {"a": a, "b": b, "bias": bias, "out": out, **extras}, None
-    if not bare:
-        settings = (
-            accumulate,
-            alpha,
-            beta,
-            activation,
-            out_dtype,
-            requantize,
-            fast_math,
-            quantize_input,
-            kernel,
-            device,
-        )
-        if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
-            given = {}  # an array may be hashable, and yet change
-        elif (result := _SITE.repeat(given, settings)) is not None:
-            return result
+    given = {"a": a, "b": b, "bias": bias, "out": out, **extras}
+    settings = (
+        accumulate,
+        alpha,
+        beta,
+        activation,
+        out_dtype,
+        requantize,
+        fast_math,
+        quantize_input,
+        kernel,
+        device,
+    )
+    if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
+        given = {}  # an array may be hashable, and yet change
+    elif (result := _SITE.repeat(given, settings)) is not None:
+        return result
     options = read_options(
         bias, alpha, beta, activation, out_dtype, requantize, fast_math, quantize_input, kernel
     )

@@ -32,7 +32,7 @@ def apply_stage(stage: Requantize, sums: Any, bias: Any) -> Any:
         raise TypeError(f"sums has type {array.spec.dtype}; give int32, as out_dtype='int32' makes them")
     if bias is not None:
         given = as_array(bias, "bias")
-        if given.spec.dtype.is_float:
+        if given.spec.dtype.kind not in ("signed", "unsigned"):
             raise TypeError(f"bias is {given.spec.dtype}, but it is added to the sums; give integers")
         options = options._replace(bias=Bias.of(given))
     backend = find_backend(None, {"sums": array})

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Spec, dense_strides, host_array
 from ..core.backend import Backend, Purpose, State, Storage, is_host, table_of
-from ..core.dtypes import DType, as_dtype
+from ..core.dtypes import ONE_OFF_ONLY, DType, as_dtype
 from ..core.errors import UnsupportedError
 from ..core.formats import BLOCK_UNIT, FORMATS, read_format
 from ..core.problem import check_weights
@@ -130,6 +130,11 @@ class Packed:
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
         raise TypeError("a gs.Packed can only be used as b; call its .unpack() for an array")
 
+    def __rmatmul__(self, a: Any) -> Any:
+        from .matmul import matmul  # which imports this module
+
+        return matmul(a, self)
+
     def __repr__(self) -> str:
         return f"Packed({self._side.spec.dtype} {self.shape} on {self.device}, {self.nbytes:,} bytes)"
 
@@ -176,6 +181,8 @@ def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed
 
 def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | None = None) -> Packed:
     side = Side(b.spec, b.scaling)
+    if b.spec.dtype in ONE_OFF_ONLY:
+        raise TypeError(f"b has type {b.spec.dtype}, which cannot be packed; pass it to gs.matmul as it is")
     check_weights(side)
     if b.scaling and b.scaling.format and not (b.scaling.format.plain or is_host(backend)):
         raise UnsupportedError(

@@ -143,7 +143,7 @@ class Site:
             return
         if isinstance(given.get("b"), Packed):
             shortcut = _picking_layout(shortcut, list(passed).index("b"), prepared.layout)
-        if "out" in passed or terms.result:
+        if ("out" in passed and settings != "out") or terms.result:
             shortcut = _wrapping(shortcut, "out" in passed, terms.result)
         self.shortcuts.add(key, shortcut)
 

@@ -44,6 +44,8 @@ class Expected:
         got = np.asarray(result.data if hasattr(result, "zero_point") else result)
         if got.dtype.name != self.dtype.name:
             return f"the result has dtype {got.dtype}, not {self.dtype}"
+        if got.dtype.kind == "c":  # the bounds have a last axis for the two parts
+            got = np.stack([got.real, got.imag], axis=-1)
         shape = self.value.shape
         if got.size != self.value.size or got.shape[-1:] != shape[-1:]:
             return f"the result has shape {got.shape}, not {shape}"

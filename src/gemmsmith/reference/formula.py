@@ -1,11 +1,13 @@
 """D = activation(alpha · A·B + beta · bias + residual + previous) · gate."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.reference.activations import activate, limits
+from gemmsmith.reference.complex_numbers import expected_complex
 from gemmsmith.reference.expected import Array, Expected
 from gemmsmith.reference.operand import NARROW_FLOATS, Operand
 from gemmsmith.reference.rounding import requantize_reals, requantize_sums
@@ -46,6 +48,18 @@ def matmul(
     dtype = natural if out_dtype is None else dtype_named(out_dtype)
     bias = None if bias is None or beta == 0 else np.asarray(bias)
 
+    if dtype.kind == "c":
+        shape = _product_shape(left.data, right.data)
+        addends = [_in_shape(term, shape) for term in (residual, previous) if term is not None]
+        addends += [] if bias is None else [beta * bias.astype(np.complex128)]
+        sums = natural if natural.kind == "c" else np.result_type(natural, dtype)
+        gate = None if gate is None else _in_shape(gate, shape)
+        return expected_complex(left.data, right.data, alpha, addends, gate, dtype, sums)
+    if dtype.kind == "b":
+        counts = _integer_sums(left, right, bias) + (
+            0 if previous is None else _in_shape(previous, _product_shape(left.data, right.data))
+        )
+        return Expected.exactly(np.asarray(counts != 0))
     if requantize is not None:
         whole_bias = bias is None or bias.dtype.kind in "iu"
         exact_sums = left.has_levels and right.has_levels and not right.blocked
@@ -88,9 +102,17 @@ def matmul(
 
 
 def _like_result(term: Any, product: Array) -> Array:
+    return _in_shape(term, product.shape).astype(np.float64)
+
+
+def _in_shape(term: Any, shape: tuple[int, ...]) -> Array:
     """It broadcasts to the result, or else has the result's rows split or merged."""
-    values = np.asarray(term).astype(np.float64)
-    return values.reshape(product.shape) if values.size == product.size else values
+    values = np.asarray(term)
+    return values.reshape(shape) if values.size == math.prod(shape) else values
+
+
+def _product_shape(a: Array, b: Array) -> tuple[int, ...]:
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
 
 
 def _gated(value: Array, error: Array, gate: Array, precision: "np.finfo[Any]") -> tuple[Array, Array]:
@@ -114,11 +136,11 @@ def dtype_named(given: Any) -> np.dtype[Any]:
 def result_type(a: Operand, b: Operand) -> np.dtype[Any]:
     if a.has_levels and b.has_levels:
         return np.dtype(np.float32 if a.quantized or b.quantized else np.int32)
-    if a.type in NARROW_FLOATS and (b.has_levels or b.type == a.type):
+    if a.type in NARROW_FLOATS and (b.has_levels or b.type in (a.type, "bool")):
         return dtype_named(a.type)
     if a.type in NARROW_FLOATS and b.type in NARROW_FLOATS:
         return np.dtype(np.float32)
-    if a.has_levels and b.type == "bfloat16":
+    if (a.has_levels or a.type == "bool") and b.type == "bfloat16":
         return dtype_named(b.type)  # as NumPy has it for float16
     return np.result_type(*("float32" if side.type == "bfloat16" else side.type for side in (a, b)))
 
@@ -130,7 +152,7 @@ def _integer_sums(a: Operand, b: Operand, bias: Array | None) -> Array:
         sums = np.asarray(a.steps @ b.steps).astype(np.int64)
     else:
         wide = np.asarray(a.data.astype(np.int64) @ b.data.astype(np.int64))
-        sums = wide.astype(result_type(a, b)).astype(np.int64)
+        sums = wide if a.type == b.type == "bool" else wide.astype(result_type(a, b)).astype(np.int64)
     return sums if bias is None else np.asarray(sums + bias.astype(np.int64))
 
 

@@ -13,6 +13,8 @@ NIBBLES = ("int4", "uint4")
 FLOAT8 = "float8_e4m3fn"
 NARROW = (*BYTES, *NIBBLES, FLOAT8)  # the types of quantised weights
 WIDE = ("float64", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+COMPLEX = ("complex64", "complex128")
+ONE_OFF_ONLY = (*COMPLEX, "bool")
 ROUNDINGS = ("nearest_even", "gemmlowp", "double_half_up", "ruy")
 OFFSET_ROUNDINGS = ("floor", "nearest_away")  # of `integer_scale` and `float_scale`
 CLAMPS = ("relu", "relu6", "clamp")
@@ -60,9 +62,9 @@ VARIATIONS = ("fractional_zeros", "short_blocks", "act_order", "float16_scales",
 # The values of each field that has a fixed set of them.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "entry": ("matmul", "packed", "layer", "conv"),
-    "a": (*FLOATS, *BYTES, *WIDE, FLOAT8),
-    "b": FLOATS + NARROW + WIDE,
-    "out": (None, *FLOATS, *BYTES, *WIDE),
+    "a": (*FLOATS, *BYTES, *WIDE, FLOAT8, *ONE_OFF_ONLY),
+    "b": FLOATS + NARROW + WIDE + ONE_OFF_ONLY,
+    "out": (None, *FLOATS, *BYTES, *WIDE, *COMPLEX),
     "batch": (None, "a", "b", "both", "cross", "vector_a", "vector_b"),
     "view": (None, "a", "out", "both"),
     "window": tuple(WINDOWS),
@@ -100,6 +102,8 @@ class Case:
     n: int = 19
     k: int = 37  # in a convolution, the channels
     batch: str | None = None  # which operands have batch axes, or which is 1-D
+    batches: int = 3
+    symmetric: bool = False  # b is a's own transpose
     view: str | None = None  # which side has its rows split into planes
     window: str = "same"
     groups: int = 1  # of a convolution; then `k` counts the channels of one, and `n` the filters of all
@@ -161,8 +165,12 @@ class Case:
         return self.routing not in (None, "rows")
 
     @property
+    def is_complex(self) -> bool:
+        return self.a in COMPLEX or self.b in COMPLEX
+
+    @property
     def sums_are_integers(self) -> bool:
-        return "float" not in self.a + self.b and self.b_scale != "block"
+        return "float" not in self.a + self.b and not self.is_complex and self.b_scale != "block"
 
     @property
     def result_is_integer(self) -> bool:
@@ -191,6 +199,7 @@ def legal(case: Case) -> Case:
     if case.a == "float64" != case.b:
         case = case.but(entry="matmul")  # narrower packed weights are refused
     for repair in (
+        _legal_one_off,
         _legal_routing,
         _legal_geometry,
         _legal_format,
@@ -200,6 +209,23 @@ def legal(case: Case) -> Case:
     ):
         case = case.but(**repair(case))
     return case
+
+
+def _legal_one_off(case: Case) -> dict[str, Any]:
+    """Complex numbers, booleans and an array's own transpose are for `matmul` of plain arrays."""
+    if not (case.symmetric or case.a in ONE_OFF_ONLY or case.b in ONE_OFF_ONLY):
+        return {}
+    changes: dict[str, Any] = dict.fromkeys(("routing", "b_format", "a_scale", "b_scale", "rounding"))
+    if case.a == FLOAT8:
+        case = case.but(a="int8")
+        changes["a"] = case.a
+    if case.symmetric:
+        changes |= {"b": case.a, "n": case.m, "view": None, "batch": "both" if case.batch == "both" else None}
+    elif case.b in NARROW and case.b not in BYTES:
+        changes["b"] = "int8"
+    if case.is_complex or case.a == case.b == "bool":
+        changes["activation"] = None
+    return changes | {"entry": "matmul", "fast_math": False}
 
 
 def _legal_routing(case: Case) -> dict[str, Any]:
@@ -285,7 +311,9 @@ def _legal_operands(case: Case) -> dict[str, Any]:
 
 def _legal_result(case: Case) -> dict[str, Any]:
     plain = {"rounding": None, "fixed_point": False, "bounds": False}
-    if case.sums_are_integers and (case.a in WIDE or case.b in WIDE):
+    if case.is_complex:
+        return plain | {"out": case.out if case.out in COMPLEX else None}
+    if case.sums_are_integers and not (case.a in NARROW and case.b in NARROW):
         return plain | {"out": None}
     if case.rounding is None:
         allowed = FLOATS + (("int32", "int64") if case.sums_are_integers else ())

@@ -10,19 +10,13 @@ from gemmsmith.core.formats import FORMATS, Field, WeightFormat
 from gemmsmith.core.scaling import Scaling
 from gemmsmith.reference.expected import Array
 from gemmsmith.reference.formula import dtype_named
-from gemmsmith.verify.case import EXTREMES, NARROW, WINDOWS, Case
+from gemmsmith.verify.case import COMPLEX, EXTREMES, NARROW, WINDOWS, Case
 
 Shape = tuple[int, ...]
 
 # More batches than planes, so that taking one count for the other goes wrong.
 PLANES = 2
 CHOSEN, _EXPERTS, _SPARE_ROWS = 2, 5, 3
-_BATCHES: dict[str | None, tuple[Shape, Shape]] = {
-    "a": ((3,), ()),
-    "b": ((), (3,)),
-    "both": ((3,), (3,)),
-    "cross": ((2, 1), (3,)),
-}
 _RANGES = {"int4": (-8, 7), "uint4": (0, 15), "float8_e4m3fn": (-2, 2)}
 
 
@@ -38,7 +32,9 @@ def operand_shapes(case: Case) -> tuple[Shape, Shape]:
         return (k,), (k, n)
     if case.batch == "vector_b":
         return (m, k), (k,)
-    a_batch, b_batch = _BATCHES.get(case.batch, ((), ()))
+    many = (case.batches,)
+    a_batch = (2, 1) if case.batch == "cross" else many if case.batch in ("a", "both") else ()
+    b_batch = many if case.batch in ("b", "both", "cross") else ()
     if case.view in ("a", "both"):
         return (*a_batch, PLANES, m, k), (*b_batch, 1, k, n) if b_batch else (k, n)
     return (*a_batch, PLANES * m if case.view else m, k), (*b_batch, k, n)
@@ -74,6 +70,12 @@ class Values:
     def data(self, side: str, shape: Shape) -> Array:
         case = self._case
         name = getattr(case, side)
+        if name == "bool":  # about half the results are true, and a true byte need not be 1
+            true = self.random.random(shape) < 0.8 / math.sqrt(max(case.k, 1))
+            return np.asarray(true * self.random.integers(1, 256, shape), np.uint8).view(bool)
+        if name in COMPLEX:
+            real = Values(case.but(**{side: "float64", "seed": int(self.random.integers(1 << 30))}))
+            return np.asarray(real.data(side, shape) + 1j * real.data(side, shape), name)
         low, high = (-3, 3) if "float" in name else _integer_range(name)
         if case.values in EXTREMES:
             values = np.full(shape, low if case.values.split("_")[side == "b"] == "min" else high)
@@ -108,6 +110,10 @@ class Values:
 
     def addend(self, shape: Shape, dtype: np.dtype[Any], size: float = 1) -> Array:
         """A bias, or what `out` holds before accumulating."""
+        if dtype.kind == "c":
+            return np.asarray(self.reals(shape, size) + 1j * self.reals(shape, size), dtype)
+        if dtype.kind == "b":
+            return np.asarray(self.random.random(shape) < 0.3)
         if dtype.kind not in "iu":
             return self.reals(shape, size).astype(dtype)
         if self._case.values == "max_max" and self._case.rounding:

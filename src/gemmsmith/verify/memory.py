@@ -118,6 +118,6 @@ def _arrange(values: Array, layout: str, edge: str) -> tuple[View, int]:
     span = sum(map(abs, reach)) + item
     slip = int(layout == "unaligned")
     offset = (_MARGIN if edge == "end" else slip) - sum(min(distance, 0) for distance in reach)
-    swap = layout == "swapped" and values.dtype.kind in "fiu" and values.dtype.isbuiltin == 1
+    swap = layout == "swapped" and values.dtype.kind in "fiuc" and values.dtype.isbuiltin == 1
     dtype = values.dtype.newbyteorder() if swap else values.dtype
     return View(dtype, shape, tuple(strides), offset), span + -span % pitch + _MARGIN + slip

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from gemmsmith.core.kernel import Capability, Kernel, Types, needs
 from gemmsmith.core.rules import Mode
-from gemmsmith.verify.case import BYTES, CHOICES, EXTREMES, FLOATS, LAYOUTS, Case, legal
+from gemmsmith.verify.case import BYTES, CHOICES, EXTREMES, FLOATS, LAYOUTS, ONE_OFF_ONLY, Case, legal
 from gemmsmith.verify.trial import Trial
 
 # "smoke" is for slow simulators, "quick" for every change, and "full" for a user's own hardware.
@@ -132,6 +132,7 @@ _FIELDS = {
 _WAYS: dict[Mode, list[Changes]] = {
     Mode.FLOAT: [{}],
     Mode.INTEGER: [{}],
+    Mode.COMPLEX: [{}],
     Mode.EXACT: [{}, {"b_scale": "column", "quantize_input": "row"}],
     Mode.WEIGHTS: [{"b_scale": "block"}, {"b_scale": "column"}],
     Mode.BLOCKS: [
@@ -253,6 +254,7 @@ def geometries(kernel: Kernel, level: Level) -> Iterator[Changes]:
     yield {"k": _LONG_K, "values": "whole"}
     yield {"m": max(3 * rows, 70) + 1, "n": max(5 * columns, 270) + 1, "k": 130}
     yield {"values": "nan"}
+    yield {"symmetric": True, "m": max(3 * rows, 130) + 1, "k": 300, "a_layout": "transposed", "bias": None}
     yield {"out_layout": "fresh"}
     yield from ({"batch": batch} for batch in ("vector_a", "vector_b"))
     if Capability.EXPERTS in kernel.capabilities:
@@ -270,7 +272,7 @@ def geometries(kernel: Kernel, level: Level) -> Iterator[Changes]:
 
 def stresses(typed: Case) -> Iterator[Changes]:
     """For 8 and 4 bits, the operands whose products are largest, where narrow intermediates saturate."""
-    if typed.b not in FLOATS and typed.a in FLOATS + BYTES:
+    if typed.b not in FLOATS + ONE_OFF_ONLY and typed.a in FLOATS + BYTES:
         yield from ({"values": values, "k": 128} for values in EXTREMES)
 
 

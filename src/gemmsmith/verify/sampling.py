@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith.verify.case import BYTES, CHOICES, FLOATS, NARROW, NIBBLES, WIDE, Case, legal
+from gemmsmith.verify.case import (
+    BYTES,
+    CHOICES,
+    COMPLEX,
+    FLOAT8,
+    FLOATS,
+    NARROW,
+    NIBBLES,
+    ONE_OFF_ONLY,
+    WIDE,
+    Case,
+    legal,
+)
 from gemmsmith.verify.memory import Memory
 from gemmsmith.verify.table import Report
 from gemmsmith.verify.trial import Trial
@@ -14,7 +26,13 @@ from gemmsmith.verify.trial import Trial
 FAMILY_SIZE = 50
 _OPERANDS: list[tuple[tuple[str, ...], tuple[str, ...]]]
 _OPERANDS = [(FLOATS, FLOATS)] * 3 + [(BYTES, BYTES)] * 3 + [(FLOATS, BYTES + NIBBLES)] * 3
-_OPERANDS += [(FLOATS + BYTES, NARROW), (BYTES, NIBBLES), (WIDE, WIDE), (CHOICES["a"], FLOATS + BYTES + WIDE)]
+_OPERANDS += [
+    (FLOATS + BYTES, NARROW),
+    (BYTES, NIBBLES),
+    (WIDE, WIDE),
+    ((*FLOATS, *BYTES, *WIDE, FLOAT8), FLOATS + BYTES + WIDE),
+]
+_BARE = ("a", "b", "m", "n", "k", "batch", "view", "a_layout", "b_layout", "out_layout", "edge", "values")
 
 
 def random_case(seed: int, device: str = "cpu") -> Case:
@@ -47,6 +65,12 @@ def random_case(seed: int, device: str = "cpu") -> Case:
         fields |= {"groups": own.choice((1, 1, 1, 2, 3, 17)), "winograd": own.random() < 0.5}
         fields["k"] = own.choice((1, 1, 2, fields["k"])) if fields["groups"] > 1 else fields["k"]
     fields["routing"] = _perhaps(own, 0.2, CHOICES["routing"])
+    if device == "cpu" and family.random() < 0.1:
+        fields |= {family.choice("ab"): family.choice(ONE_OFF_ONLY), "a": family.choice((a, *ONE_OFF_ONLY))}
+        fields["out"] = family.choice((None, *COMPLEX))
+    if device == "cpu" and family.random() < 0.1:  # as np.matmul is called
+        fields = {name: value for name, value in fields.items() if name in _BARE} | {"entry": "matmul"}
+        fields |= {"batches": _size(own, 20), "symmetric": own.random() < 0.1}
     return legal(Case(device, seed=seed, repeated=own.random() < 0.5, **fields))
 
 

@@ -9,7 +9,8 @@ import gemmsmith as gs
 from gemmsmith.core.errors import KernelError
 from gemmsmith.core.filters import FilterKernel
 from gemmsmith.core.kernel import Capability, Kernel, needs
-from gemmsmith.verify import convolutions, probes
+from gemmsmith.cpu.small.kernel import SmallKernel
+from gemmsmith.verify import convolutions, probes, small
 from gemmsmith.verify.case import Case
 from gemmsmith.verify.memory import Memory
 from gemmsmith.verify.probes import Changes, Level
@@ -76,16 +77,18 @@ def check_kernel(
     `memory` makes the arrays. `announce` hears of each case before it runs, in case it never returns.
     """
     if isinstance(kernel, FilterKernel):
-        return _check_convolutions(kernel, device, level, memory, announce)
+        return _check_listed(kernel, convolutions.cases(kernel, device, level), memory, announce)
+    if isinstance(kernel, SmallKernel):
+        return _check_listed(kernel, small.cases(kernel, level), memory, announce)
     return _Examination(kernel, device, level, memory, announce).conduct()
 
 
-def _check_convolutions(
-    kernel: Kernel, device: str, level: Level, memory: Memory | None, announce: Callable[[Case], object]
+def _check_listed(
+    kernel: Kernel, cases: Iterable[Case], memory: Memory | None, announce: Callable[[Case], object]
 ) -> Report:
     """No case may be refused, and between them they must ask for all that the kernel declares."""
     report, unasked = Report(kernel.name), set(kernel.capabilities)
-    for case in convolutions.cases(kernel, device, level):
+    for case in cases:
         if len(report.failures) < _MOST_FAILURES:
             announce(case)
             if trial := report.attempt(case, memory, may_refuse=False):

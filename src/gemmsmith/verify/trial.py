@@ -37,7 +37,10 @@ class Trial:
         self._inputs: dict[str, Placed] = {}
         a_shape, b_shape = draw.operand_shapes(case)
         self.a, host_a = self._operand("a", a_shape)
-        self.b, host_b = self._operand("b", b_shape)
+        if case.symmetric:
+            self.b, host_b = self.a.swapaxes(-1, -2), host_a.swapaxes(-1, -2)
+        else:
+            self.b, host_b = self._operand("b", b_shape)
 
         self._geometry: dict[str, Any] = {}
         if case.entry == "conv":
@@ -74,9 +77,8 @@ class Trial:
         self._out = None if case.out_layout == "fresh" else self._place_out()
         for name in _ELEMENTWISE:
             if (spread := getattr(case, name)) not in (None, "out"):
-                dtype = (
-                    self._dtype if "float" in self._dtype.name and case.seed % 2 == 0 else np.dtype("float32")
-                )
+                alike = ("float" in self._dtype.name or case.is_complex) and case.seed % 2 == 0
+                dtype = self._dtype if alike else np.dtype("float32")
                 values = self._values.addend(draw.spread_shape(spread, self._shape), dtype)
                 self._extras[name] = self._place(name, values, case.out_layout)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from ...core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
+from ...core.dtypes import BFLOAT16, BOOLEAN, FLOAT8, FLOAT16, FLOAT32, DType
 from .ir import (
     F16,
     F32,
@@ -111,7 +111,9 @@ def convert(isa: Isa, value: Value, source: DType, target: DType) -> Value:
     """Convert between the `storage_type`s of two element types, rounding to nearest even."""
     if source is target and source.bits != 4:
         return value
-    if source.bits == 4:  # the upper half of the byte means nothing
+    if BOOLEAN in (source, target):  # any byte but zero is true
+        value = minimum(value, 1) if source is BOOLEAN else value != 0
+    elif source.bits == 4:  # the upper half of the byte means nothing
         value = (value << 4) >> 4
     elif source is FLOAT8:
         # As float16 it is 256 times too small. The carry out of NaN's ones completes the exponent.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...core import dtypes
 from ...core.dtypes import (
     BFLOAT16,
+    BOOLEAN,
     BYTES,
     FLOAT8,
     FLOAT16,
@@ -34,7 +35,7 @@ from .multipliers import BlockwiseMultiplyAdd, Multiplier, MultiplyAdd
 Tiles = Mapping[str, Sequence[tuple[int, int]]]
 
 _FEW_COLUMNS = 8
-_NUMBERS = dtypes.ALL - NIBBLES
+_NUMBERS = (dtypes.ALL - NIBBLES) | {BOOLEAN}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,6 +76,8 @@ class Family(NamedTuple):
         capabilities = FORMULA | self.capabilities | {Capability.PLAIN_B}
         if self.types[0].mode is Mode.INTEGER:
             capabilities -= {Capability.REQUANTIZE, Capability.ELEMENTWISE}
+        elif self.types[0].mode is Mode.COMPLEX:
+            capabilities -= {Capability.REQUANTIZE, Capability.ACTIVATION}
         layout, types, columns = self.layout, self.types, vectors * multiplier.lanes
         arithmetic = (
             self.arithmetic if self.arithmetic == "exact" else f"{multiplier.isa.name} {self.arithmetic}"
@@ -84,13 +87,14 @@ class Family(NamedTuple):
         elif method.b_in_place:
             layout = PanelLayout(element, multiplier.lanes)
             arithmetic += ", in short blocks" if method.sweeps else ""
+        requirements: tuple[Requirement, ...] = ()
         if method.b_in_place:
-            requirement = _contiguous_rows(element)
-        else:
+            requirements = (_contiguous_rows(element),)
+        elif self.stores:
             capabilities |= {Capability.PACKED_B, Capability.ROWS, Capability.EXPERTS}
             if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
                 capabilities |= {Capability.INDIRECT}
-            requirement = _contiguous_columns(layout) if method.along_k else _packed_as(layout)
+            requirements = (_contiguous_columns(layout) if method.along_k else _packed_as(layout),)
         if method.b_in_place or method.along_k:
             types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
         if method.along_k:  # packing may have rounded to this element
@@ -99,7 +103,7 @@ class Family(NamedTuple):
             name=f"{multiplier.isa.name}_{method}_{self.tag}_{tile_name or f'{rows}x{columns}'}",
             types=types,
             capabilities=capabilities,
-            requirements=(requirement, *self.requirements),
+            requirements=(*requirements, *self.requirements),
             arithmetic=arithmetic,
             tile=(
                 rows,
@@ -153,11 +157,18 @@ def floats(multiplier: Multiplier) -> Family:
     return Family(sums.tag, multiplier, multiplier.native, types, _only(sums))
 
 
+def complex_numbers(multiplier: Multiplier) -> Family:
+    """The real kernels, on a product that `complex_numbers.as_real` has made twice as wide and as deep."""
+    sums, numbers = dtypes.promote(multiplier.sums, dtypes.COMPLEX64), _NUMBERS | dtypes.ONE_OFF_ONLY
+    types = (Types(Mode.COMPLEX, numbers, numbers, _only(sums)),)
+    return Family(sums.tag, multiplier, multiplier.native, types, _only())
+
+
 def integers(isa: Isa, sums: DType) -> Family:
     """Wrapping products have the same bits in either sign."""
     multiplier = MultiplyAdd(isa, sums, sums, sums, cycles={16: 0.7, 32: 1.0, 64: 3.0}[sums.bits])
     same_size = frozenset(dtype for dtype in dtypes.WIDE_INTEGERS if dtype.bits == sums.bits)
-    operands = dtypes.WIDE_INTEGERS | BYTES
+    operands = dtypes.WIDE_INTEGERS | BYTES | {BOOLEAN}
     types = (Types(Mode.INTEGER, operands, operands, same_size),)
     return Family(sums.tag, multiplier, multiplier.native, types, same_size, arithmetic="exact")
 

@@ -21,6 +21,7 @@ from ..compiler.ir import (
     minimum,
     select,
     shuffle,
+    type_of,
     when,
 )
 from ..compiler.isa import Isa
@@ -176,7 +177,7 @@ class PackB:
         """Add the stored values of each column into `work.column_sums`; padding is zero."""
         layout = self.layout
         words = layout.unit_bytes // 4
-        bytes_type = Type(layout.element.kind, 8) * (layout.width * layout.unit_bytes)
+        bytes_type = Type(type_of(layout.element).kind, 8) * (layout.width * layout.unit_bytes)
         exact_depth = 1 << 22  # 255 times this fits an int32
         with loop(0, work.columns, layout.width) as column:
             panel, place = self._panel(work, column), work.column_sums + column * 8

@@ -50,6 +50,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     single = replace(rows.multiply_add(AVX2), spare_pipes=cpu.is_zen)
     yield from rows.floats(single).kernels(_FLOAT32)
     yield from rows.floats(rows.multiply_add(AVX2, FLOAT64)).kernels(_FLOAT64)
+    for real in (single, rows.multiply_add(AVX2, FLOAT64)):
+        yield from rows.complex_numbers(real).kernels({"hybrid": [(6, 2)], "interleaved": [(6, 2)]})
     for sums in (INT16, INT32, INT64):
         yield from rows.integers(AVX2, sums).kernels({"hybrid": [(4, 2)]})
     for element in (FLOAT16, BFLOAT16):

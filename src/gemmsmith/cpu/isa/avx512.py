@@ -78,6 +78,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     single = replace(rows.multiply_add(AVX512, cycles=cycles), spare_pipes=cpu.is_zen)
     yield from rows.floats(single).kernels(_FLOAT32)
     yield from rows.floats(rows.multiply_add(AVX512, FLOAT64, cycles)).kernels(_FLOAT64)
+    for real in (single, rows.multiply_add(AVX512, FLOAT64, cycles)):
+        yield from rows.complex_numbers(real).kernels({"hybrid": [(6, 4)], "interleaved": [(6, 4)]})
     for sums in (INT16, INT32, INT64):
         yield from rows.integers(AVX512, sums).kernels({"hybrid": [(6, 2)]})
     for element in (FLOAT16, BFLOAT16):

@@ -21,6 +21,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         {"hybrid": [(4, 2)], "interleaved": [(4, 2)], "gemv": [(1, 6)], "dot": [(2, 4)]}
     )
     yield from rows.floats(double).kernels({"hybrid": [(4, 2)]})
+    for real in (single, double):
+        yield from rows.complex_numbers(real).kernels({"hybrid": [(4, 2)]})
     for sums in (INT16, INT32, INT64):
         yield from rows.integers(GENERIC, sums).kernels({"hybrid": [(4, 2)]})
     for element in (FLOAT16, BFLOAT16):

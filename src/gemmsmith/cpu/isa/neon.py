@@ -138,6 +138,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     single = fmla(NEON)
     yield from rows.floats(single).kernels(_FLOAT32)
     yield from rows.floats(fmla(NEON, FLOAT64)).kernels({"hybrid": [(4, 4)]})
+    yield from rows.complex_numbers(single).kernels({"hybrid": [(6, 4)]})
+    yield from rows.complex_numbers(fmla(NEON, FLOAT64)).kernels({"hybrid": [(4, 4)]})
     for sums in (INT16, INT32, INT64):
         # NEON has no 64-bit multiply, so that tile must leave room in the general registers.
         yield from rows.integers(NEON, sums).kernels({"hybrid": [(2, 1) if sums is INT64 else (4, 2)]})

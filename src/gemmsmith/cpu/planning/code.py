@@ -8,6 +8,7 @@ from ...core.problem import Placed, Problem
 from ...core.rules import Mode
 from ..compiler import jit
 from ..gemm.blocks import BlockProducts
+from ..gemm.complex_numbers import FinishComplex, PackComplex, StageComplex
 from ..gemm.dot import Dots
 from ..gemm.expand_blocks import ExpandBlocks
 from ..gemm.kernel import CpuKernel
@@ -42,6 +43,8 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
             prefetched_bits=kernel.layout.element.bits if chosen.expand_b else 0,
         )
         multiply = Strip(multiplier, kernel.rows, kernel.vectors, reading)
+    if problem.mode is Mode.COMPLEX:
+        return _for_complex(problem, kernel, chosen, multiply)
     ignored = () if problem.mode is Mode.EXACT else ("a_zero", "b_zero")
     terms = tuple((name, source_of(term)) for name, term in problem.terms.items() if name not in ignored)
     out = source_of(problem.out)._replace(
@@ -75,6 +78,19 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         stage_a if chosen.stage_a else None,
         pack_b if chosen.pack_b else None,
         expander if chosen.expand_b else None,
+    )
+
+
+def _for_complex(problem: Problem, kernel: CpuKernel, chosen: Route, multiply: jit.Generator) -> Generators:
+    isa, sums, a, b = chosen.multiplier.isa, problem.epilogue.total, problem.a, problem.b
+    terms = tuple((name, term.stored) for name, term in problem.terms.items())
+    real = not (a.dtype.is_complex or b.dtype.is_complex)
+    return Generators(
+        multiply,
+        None if chosen.fused else FinishComplex(isa, problem.epilogue, problem.out.stored, terms, real),
+        StageComplex(isa, a.stored, sums, a.contiguous) if chosen.stage_a else None,
+        PackComplex(isa, b.stored, sums, b.contiguous, kernel.layout),
+        None,
     )
 
 

@@ -9,6 +9,7 @@ import math
 
 from ...core.problem import Problem
 from ...core.sizes import ceil_div, round_up
+from ..host.machine import Cpu
 from ..host.memory import CACHE_LINE, PAGE
 from .blocking import Blocking
 from .route import placement_of_a, placement_of_b
@@ -26,6 +27,15 @@ _SHARED_ROW, _SHALLOW = 120, 192
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 # Cycles per element of an A whose rows are not contiguous.
 _GATHERING = {"columns": 0.5, "strided": 1.2, "ordered": 1.5}
+
+
+def byte_rate(cpu: Cpu, size: float, threads: int) -> float:
+    """Bytes per cycle that each thread draws, when together they pass over `size` bytes at every call."""
+    if size <= threads * cpu.caches.l2:
+        return _L2_RATE * (2 if size <= cpu.caches.l1 else 1)
+    if size <= cpu.caches.l3:
+        return _NEAR_L3_RATE if cpu.is_zen or cpu.caches.l2 < 1 << 20 else _FAR_L3_RATE
+    return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
 
 
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:

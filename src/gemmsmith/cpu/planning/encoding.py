@@ -56,7 +56,7 @@ def job_record(
         n=problem.n,
         k=problem.k,
         shortfall=0 if shortfall is None else shortfall,
-        a_itemsize=problem.a.dtype.itemsize,
+        a_itemsize=problem.a.dtype.part.itemsize,
         a_order=places.get("a_order", 0),
         out_order=places.get("out_order", 0),
         regions=places.get("regions", 0),
@@ -171,7 +171,7 @@ def _scratch(blocking: Blocking, task_rows: int) -> Contents:
         "column_sums_at": (nc + 64) * 8,
         "patches_at": rows * blocking.patch_bytes,
         "sums_at": sums_bytes,
-        "wide_at": 2 * sums_bytes * (problem.epilogue.total.bits > problem.sums.bits),
+        "wide_at": 2 * sums_bytes * (problem.epilogue.total.part.bits > problem.sums.bits),
         "packed_at": (panels * packed_stride + SLACK) * chosen.pack_b,
         "expanded_at": (panels * expanded_stride + SLACK) * chosen.expand_b,
         # A matrix unit reads a whole tile of rows, even from the last row on.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from ...core.problem import Problem
+from ...core.rules import Mode
 from ...core.sizes import Int, ceil_div, largest, smallest
 from ..compiler.ir import Contents
 from ..gemm.kernel import CpuKernel
@@ -31,6 +32,8 @@ def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
 
 def prefetch_record(problem: Problem, blocking: Blocking, split: Split, weights: Contents) -> Contents:
     planner = _Planner(problem, blocking, split, weights)
+    if problem.mode is Mode.COMPLEX:  # its strides are not those of the reals that the nest counts
+        return Prefetch.of()
     if not blocking.route.multiplier.in_registers:
         return Prefetch.of(**planner.for_a_matrix_unit(), **planner.elementwise())
     if prefetch_style(blocking.kernel) == "shared":

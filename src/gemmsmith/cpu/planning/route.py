@@ -64,7 +64,8 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         merged_taps = width if adjacent and channels * problem.a.dtype.itemsize <= _LONGEST_MERGED else 1
         segments, run = height * width // merged_taps, max(channels * merged_taps, 1)
 
-    same_bits = problem.a.dtype is multiplier.a or (
+    held = problem.epilogue.total if problem.mode is Mode.COMPLEX else multiplier.a
+    same_bits = problem.a.dtype is held or (
         problem.mode is Mode.INTEGER and problem.a.dtype.bits == multiplier.a.bits
     )
     in_place = (
@@ -99,11 +100,12 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
 
 def _fuses(problem: Problem) -> bool:
     epilogue, bias = problem.epilogue, problem.terms.get("bias")
-    if (
-        not problem.out.contiguous
-        or problem.out.swapped
-        or not (problem.sums is epilogue.total is epilogue.result)
-    ):
+    if not problem.out.contiguous or problem.out.swapped or epilogue.total is not epilogue.result:
+        return False
+    if problem.mode is Mode.COMPLEX:
+        real = not (problem.a.dtype.is_complex or problem.b.dtype.is_complex)
+        return not (real or problem.terms or epilogue.accumulate)
+    if problem.sums is not epilogue.total:
         return False
     if epilogue.accumulate or epilogue.a_scale or epilogue.b_scale or epilogue.rounding:
         return False

@@ -13,11 +13,12 @@ from ...core.sizes import Int, Size, ceil_div, largest, round_up, smallest
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
 from .blocking import Blocking
-from .cost import Cost
+from .cost import CLOCK, Cost
 from .route import Route
 
 # All in cycles.
-_CALL, _SYNCHRONISATION = 1500, 6000
+CALL, SYNCHRONISATION = 1500, 6000
+LEAST_SECONDS = (CALL + 300) / CLOCK  # that any product takes in the loop nest
 _LEAST_PER_THREAD = 5000  # of work that repays another thread
 _BALANCED_TASK = 60_000  # tasks of this size let a thread that is late or slow give work away
 _LONGEST_TASK = 500_000_000  # so that Ctrl-C is noticed between tasks
@@ -55,7 +56,7 @@ class Schedule:
     def _grids_for(self, threads: int, even_batches: int) -> Iterator[Split]:
         """One thread alone, then each way to cut the matrices so that `even_batches` of them share evenly."""
         batches = self._problem.batches
-        yield Split(1, batches, 1, 1, False, self._alone + _CALL)
+        yield Split(1, batches, 1, 1, False, self._alone + CALL)
         threads = min(threads, int(self._alone / _LEAST_PER_THREAD))
         if threads < 2:
             return
@@ -65,7 +66,7 @@ class Schedule:
             regions = down * across * batches
             used = min(threads, regions)
             cycles = self._cost.of_region(*self._largest(down, across), used) * ceil_div(regions, used)
-            yield Split(used, 1, down, across, False, cycles + _SYNCHRONISATION + _CALL)
+            yield Split(used, 1, down, across, False, cycles + SYNCHRONISATION + CALL)
 
     def split(self, grid: Split) -> Split:
         """A grid's regions, cut into tasks that fit scratch, balance, and end soon enough."""
@@ -122,7 +123,7 @@ class Schedule:
         if fixed[0][0] != fixed[0][1]:
             shared += list(self._grids_for(threads, 1))[1:]
         near = sorted({grid for grid in shared if grid.cycles < _RIVAL * best.cycles}, key=lambda g: g.cycles)
-        small = self._alone * shrinking < 2 * _SYNCHRONISATION
+        small = self._alone * shrinking < 2 * SYNCHRONISATION
         return [best, *(grid for grid in near[:_MOST_RIVALS] if grid != best), *[alone] * small]
 
     def _formula(self, grid: Split, problem: Problem) -> Int:
@@ -143,7 +144,7 @@ class Schedule:
         cycles = (slope * rows + base) * columns * ceil_div(regions * problem.batches, grid.threads) // 64
         if grid.threads == 1:
             # Only against one thread does K matter, since it scales every grid alike but not their overhead.
-            return cycles - _SYNCHRONISATION * largest(most.k, 1) // largest(problem.k, 1)
+            return cycles - SYNCHRONISATION * largest(most.k, 1) // largest(problem.k, 1)
         return cycles
 
     def _fitted(self, grid: Split, split: Split, problem: Problem) -> Split:

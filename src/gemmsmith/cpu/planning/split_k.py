@@ -6,17 +6,23 @@ applies the epilogue. The number of parts depends on the machine and the problem
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from ...core.epilogue import Epilogue, Scalars
 from ...core.geometry import Access, Walk
 from ...core.problem import Placed, Problem
 from ...core.rules import Mode
+from ...core.scope import top
 from ...core.sizes import Int, ceil_div, round_up, smallest
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
+from ..runtime.program import Program
 from .cost import slices_stay_in_l2
+from .encoding import Places
 
 _FEWEST_CORES, MOST_PARTS = 8, 16
 _FEW_ROWS = 8
@@ -46,6 +52,23 @@ class SplitK(NamedTuple):
     multiplying: Problem  # into a dense (parts, M, N) array
     adding: Problem
     shortfall: Int  # of the last part's K
+
+
+def add_parts(
+    program: Program,
+    split: SplitK,
+    places: Places,
+    add_multiplying: Callable[[Problem, Places, Int], object],
+    add_adding: Callable[[Problem, Places], object],
+) -> None:
+    """Give each of the two products its places, to be appended to `program`."""
+    product = split.multiplying
+    parts = top(product.batches)
+    partial = program.reserve(parts * product.m * product.n * product.sums.itemsize)
+    add_multiplying(product, {**places, "out": partial}, split.shortfall)
+    ones = program.constant(np.ones(parts, product.sums.part.numpy))
+    add_adding(split.adding, {**places, "a": ones, "b": partial})
+    program.release(partial)
 
 
 def split_k(problem: Problem, most_parts: int) -> SplitK:
@@ -79,7 +102,7 @@ def split_k(problem: Problem, most_parts: int) -> SplitK:
         batches=m,
         m=1,
         k=count,
-        a=Placed(sums, Access(step=size)),
+        a=Placed(sums.part, Access(step=sums.part.itemsize)),
         b=Placed(sums, Access(rows, parts, size)),
         out=by_row(problem.out),
         terms={name: by_row(term) for name, term in problem.terms.items()},

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from ...core.problem import Problem, largest_problem
 from ...core.selection import select
 from ...core.sizes import Int, ceil_div
 from ..compiler import jit
+from ..gemm.complex_numbers import as_real
 from ..gemm.kernel import CpuKernel
 from ..gemm.nest import Nest
 from ..runtime.program import Program, Step
@@ -18,7 +15,7 @@ from .cost import CLOCK
 from .encoding import Places, job_record
 from .route import route
 from .schedule import Schedule
-from .split_k import count_parts, split_k
+from .split_k import add_parts, count_parts, split_k
 from .table import CpuTable
 
 
@@ -32,16 +29,20 @@ def add_product(
         kernel = selected
     if problem.mirrored:
         places = {**places, "a": places["b"], "b": places["a"]}
+    problem = as_real(problem)
     parts = count_parts(table.cpu, largest_problem(problem), kernel)
     if parts == 1:
         program.add(product_step(program, table, problem, kernel, places))
         return kernel
-    multiplying, adding, shortfall = split_k(problem, parts)
-    partial = program.reserve(math.prod((parts, problem.m, problem.n, problem.sums.itemsize)))
-    program.add(product_step(program, table, multiplying, kernel, {**places, "out": partial}, shortfall))
-    ones = program.constant(np.ones(parts, problem.sums.numpy))
-    add_product(program, table, adding, {**places, "a": ones, "b": partial})
-    program.release(partial)
+    add_parts(
+        program,
+        split_k(problem, parts),
+        places,
+        lambda product, at, shortfall: program.add(
+            product_step(program, table, product, kernel, at, shortfall)
+        ),
+        lambda product, at: add_product(program, table, product, at),
+    )
     return kernel
 
 

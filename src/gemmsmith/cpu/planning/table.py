@@ -11,6 +11,7 @@ from ...core.dtypes import BFLOAT16, FLOAT32, DType
 from ...core.kernel import Capability, Kernel
 from ...core.problem import Problem
 from ..compiler.isa import Isa
+from ..gemm.complex_numbers import as_real
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
 from ..isa import amx, amx_blocks, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
@@ -95,7 +96,7 @@ class CpuTable:
         if latest is not problem:
             self._schedules = latest, schedules = problem, {}
         if kernel not in schedules:
-            schedules[kernel] = Schedule(self.cpu, problem, kernel)
+            schedules[kernel] = Schedule(self.cpu, as_real(problem), kernel)
         return schedules[kernel]
 
     def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> str:

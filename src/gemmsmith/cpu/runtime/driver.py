@@ -15,6 +15,7 @@ from ..compiler.ir import (
     Module,
     Value,
     Variable,
+    branch,
     call,
     constant,
     forever,
@@ -87,6 +88,8 @@ class Driver:
                 give(_new_reference(frame.none))
 
         self._read_slots(frame, arguments, decline_if)
+        with when(frame.written >= 0):
+            self._check_written(frame, arguments, decline_if)
         with when(frame.current == 0):
             decline_if(evaluate(frame.address) == 0)
             frame.current = 1
@@ -113,7 +116,17 @@ class Driver:
         with when(succeeded.value == 0):
             _drop(result.value)
             give(_NULL)
+        with when(frame.unwrap != 0):
+            give(call(frame.unwrap, PTR, result.value))
         give(result.value)
+
+    def _check_written(self, frame: Frame, arguments: Value, decline_if: Callable[[Value], None]) -> None:
+        written = self._array((arguments + frame.written * 8).load(PTR))
+        decline_if(~written.writeable)
+        start, stop = written.bounds()
+        with loop(0, frame.slot_count) as index, when(frame.slot(index).apart != 0):
+            low, high = self._array((arguments + frame.slot(index).argument * 8).load(PTR)).bounds()
+            decline_if((low < stop) & (start < high))
 
     def _read_slots(self, frame: Frame, arguments: Value, decline_if: Callable[[Value], None]) -> None:
         with loop(0, frame.slot_count) as index:
@@ -126,12 +139,18 @@ class Driver:
                 slot.data = array.data
                 with when(rank >= 0):
                     decline_if((array.rank != rank) | (array.kind != slot.kind))
+                    dimensions = frame.address + slot.dimensions
                     with loop(0, rank) as axis:
-                        for position, value in ((axis, array.size(axis)), (rank + axis, array.stride(axis))):
-                            kept = frame.address + slot.dimensions + position * 8
-                            with when(kept.load(I64) != value):
-                                kept.store(value)
-                                frame.current = 0
+                        _note(frame, dimensions + axis * 8, array.size(axis))
+                        _note(frame, dimensions + (rank + axis) * 8, array.stride(axis))
+                    with when(slot.watched != 0):
+                        _note(frame, dimensions + rank * 16, array.data.to(I64))
+
+
+def _note(frame: Frame, kept: Value, value: Value) -> None:
+    with when(kept.load(I64) != value):
+        kept.store(value)
+        frame.current = 0
 
 
 def _evaluate(frame: Frame) -> None:
@@ -208,6 +227,19 @@ def _run_laps(frame: Frame, run: Function) -> None:
 
 
 def _new_result(frame: Frame) -> Value:
+    result = Variable(_NULL)
+    with branch(frame.empty != 0) as (natively, in_python):
+        with natively:
+            dtype, by_columns = _new_reference(frame.result_dtype), constant(I32, 0)
+            result.set(
+                call(frame.empty, PTR, frame.result_rank.to(I32), frame.result_shape, dtype, by_columns)
+            )
+        with in_python:
+            result.set(_call_maker(frame))
+    return result.value
+
+
+def _call_maker(frame: Frame) -> Value:
     shape, result = call("PyTuple_New", PTR, frame.result_rank), Variable(_NULL)
     with when(shape != 0):
         missing = Variable(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +12,7 @@ from ...core.scope import Dimension, Scope
 from ...core.sizes import Atom, Int, Operation, Size
 from ..compiler.ir import Contents
 from .frame import CONSTANT, SUPPLIED, Binding, Frame, Header, Instruction, Opcode, Slot
-from .ndarrays import kind_of
+from .ndarrays import kind_of, numpy_function
 from .program import ARENA, RESULT, Address, Program, Step
 from .team import TASK_BITS
 
@@ -63,6 +63,9 @@ class Executable:
             true=id(True),
             new_result=0,
             result_dtype=0,
+            empty=0,
+            unwrap=0,
+            written=-1,
             result_rank=len(result_shape),
             borrow=id(borrow) if program.arena_bytes else 0,
             give_back=id(give_back),
@@ -80,10 +83,16 @@ class Executable:
         arguments: Mapping[str, int],
         constants: Mapping[str, NDArray[Any]],
         result: tuple[Maker, Any] | None = None,
+        *,
+        scalar: bool = False,
+        written: str | None = None,
+        apart: Collection[str] = (),
     ) -> Callable[..., Any]:
         """A function of ndarrays, which may be called from many threads; see `Driver` for what it gives.
 
-        `arguments` gives a slot's place in the call. `result` is a maker and the dtype to pass to it.
+        `arguments` gives a slot's place in the call. `result` is a maker and the dtype to pass to it, and a
+        `scalar` one is given as a NumPy scalar. A call is declined if the argument `written` is read-only, or
+        may overlap one of those that must lie `apart` from it.
         """
         words = self._words.copy().view(_Words)
         kept: list[Any] = [self._keeps, result]
@@ -91,11 +100,19 @@ class Executable:
         for name, start in self._slots.items():
             if name in arguments:
                 words[start + Slot.members["argument"].offset // 8] = arguments[name]
+                words[start + Slot.members["apart"].offset // 8] = name in apart
             else:
                 kept.append(constants[name])
                 words[start + Slot.members["constant"].offset // 8] = id(kept[-1])
-        for field, value in zip(("new_result", "result_dtype"), result or (), strict=False):
-            words[Frame.members[field].offset // 8] = id(value)
+        fields = {"written": arguments[written]} if written else {}
+        if result:
+            fields |= {"new_result": id(result[0]), "result_dtype": id(result[1])}
+            if result[0] is np.empty and isinstance(result[1], np.dtype):
+                fields["empty"] = numpy_function("PyArray_Empty")
+            if scalar:
+                fields["unwrap"] = numpy_function("PyArray_Return")
+        for field, value in fields.items():
+            words[Frame.members[field].offset // 8] = value
         return self._runtime.function_of(words)
 
 
@@ -145,6 +162,7 @@ class _Writer:
             for what in ("shape", "strides"):
                 for axis in range(array.ndim):
                     self._known[Dimension(name, what, axis)] = self._new_word(0)
+            self._known[Dimension(name, "address", 0)] = self._new_word(0)
         for (test, _), size in scope.guards.items():
             operand = self._value(size)
             self._instructions += _GUARDS[test], 0, operand, operand
@@ -217,6 +235,8 @@ class _Writer:
                         rank=rank,
                         kind=kind,
                         dimensions=dimensions,
+                        watched=name in self._scope.watched,
+                        apart=0,
                         data=0,
                     )
                 ]

@@ -41,7 +41,9 @@ class Slot(Record):
     constant = Field(PTR)  # the ndarray
     rank = Field()  # −1 if only its address is read
     kind = Field()  # see `ndarrays.kind_of`
-    dimensions = Field()  # the offset of the words that receive its shape, then its strides
+    dimensions = Field()  # the offset of the words that receive its shape, its strides and its address
+    watched = Field()  # a guard reads its address
+    apart = Field()  # it may not overlap `Frame.written`
     data = Field(PTR)  # set at each call
 
 
@@ -100,6 +102,9 @@ class Frame(Record):
     new_result = Field(PTR)  # (shape, dtype) → ndarray; null if the caller passes the result
     result_dtype = Field(PTR)
     result_rank = Field()
+    empty = Field(PTR)  # if not null, NumPy's PyArray_Empty, which stands in for `new_result`
+    unwrap = Field(PTR)  # if not null, its PyArray_Return, which makes a scalar of the result
+    written = Field()  # the place in the call of an array that must be writeable, or −1
     result_shape = Table()
     borrow = Field(PTR)  # (bytes) → ndarray; null if there is no arena
     give_back = Field(PTR)

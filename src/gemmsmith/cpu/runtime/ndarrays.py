@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..compiler.ir import (
     constant,
     intrinsic,
     loop,
+    maximum,
     minimum,
     select,
     when,
@@ -30,8 +32,10 @@ from ..compiler.ir import (
 
 OBJECT_HEADER = object.__basicsize__
 # Offsets after the object header, in NumPy 2's ABI: of an array's fields, then of its dtype's.
-_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE = 0, 8, 16, 24, 40
+_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE, _FLAGS = 0, 8, 16, 24, 40, 48
 _KIND, _ITEMSIZE = 8, 24
+_WRITEABLE, _WARNS_ON_WRITING = 1 << 10, 1 << 31
+_API = {"PyArray_Return": 76, "PyArray_Empty": 184}  # places in NumPy's table of functions
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ divided by the golden ratio
 
 
@@ -60,6 +64,21 @@ class Header:
     @property
     def itemsize(self) -> Value:
         return self._word(_DTYPE, self._object_header + _ITEMSIZE)
+
+    @property
+    def writeable(self) -> Value:
+        flags = (self._fields + _FLAGS).load(I32)
+        writeable: Value = flags & (_WRITEABLE | _WARNS_ON_WRITING) == _WRITEABLE
+        return writeable
+
+    def bounds(self) -> tuple[Value, Value]:
+        """The addresses that its elements lie between."""
+        low, high = Variable(self.data.to(I64)), Variable(self.data.to(I64) + self.itemsize)
+        with loop(0, self.rank) as axis:
+            reach = maximum(self.size(axis) - 1, 0) * self.stride(axis)
+            low.add(minimum(reach, 0))
+            high.add(maximum(reach, 0))
+        return low.value, high.value
 
     def _word(self, pointer_at: int, offset: Value | int) -> Value:
         word: Value = ((self._fields + pointer_at).load(PTR) + offset).load(I64)
@@ -107,6 +126,15 @@ def kind_of(array: NDArray[Any]) -> int:
     return _word_at(id(array.dtype) + OBJECT_HEADER + _KIND)
 
 
+@functools.cache
+def numpy_function(name: str) -> int:
+    """The address of a function of NumPy's C interface."""
+    read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return _word_at(read(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None) + 8 * _API[name])
+
+
 def check_layout() -> None:
     """Each pointer is followed only after the fields before it have been found where they should be."""
     probe = np.zeros((3, 5), ">i2")[:, 1:]
@@ -115,6 +143,7 @@ def check_layout() -> None:
         sys.implementation.name == "cpython"
         and address_of(probe) == probe.ctypes.data
         and ctypes.c_int32.from_address(fields + _RANK).value == probe.ndim
+        and ctypes.c_int32.from_address(fields + _FLAGS).value == probe.flags.num
         and _word_at(fields + _DTYPE) == id(probe.dtype)
         and _word_at(_word_at(fields + _SHAPE)) == probe.shape[0]
         and _word_at(_word_at(fields + _STRIDES)) == probe.strides[0]

@@ -10,7 +10,9 @@ from ...core.kernel import Kernel
 from ...core.problem import Problem
 from ..isa.avx2 import AVX_VNNI
 from ..isa.avx512 import AVX512_VNNI
+from ..planning.schedule import LEAST_SECONDS
 from ..planning.table import CpuTable
+from ..small.kernel import SmallKernel, small_kernels
 from .depthwise import Depthwise, depthwise_kernels
 from .rows import WindowKernel
 from .winograd import Winograd, winograd_kernels
@@ -30,6 +32,7 @@ class WholeTable:
         integer_isa = next((k.multiplier.isa for k in alike if k.multiplier.isa in _VNNI), isa)
         self._kernels = (
             *products.kernels(),
+            *small_kernels(products.cpu, isa),
             *depthwise_kernels(isa, integer_isa, cycles),
             *winograd_kernels(isa, cycles),
         )
@@ -38,7 +41,7 @@ class WholeTable:
         return self._kernels
 
     def estimate(self, problem: Problem, kernel: Kernel, threads: int) -> float:
-        if isinstance(kernel, WindowKernel):
+        if isinstance(kernel, WindowKernel | SmallKernel):
             return 0.0 if problem.empty else kernel.estimate(problem, threads)
         return self._products.estimate(problem, kernel, threads)
 
@@ -46,15 +49,17 @@ class WholeTable:
         for kernel in able:
             if isinstance(kernel, Depthwise):
                 return kernel.arithmetic
-        direct = self._products.arithmetic(problem, [k for k in able if not isinstance(k, Winograd)])
-        if not any(isinstance(kernel, Winograd) for kernel in able):
+        own: list[Kernel] = [kernel for kernel in able if isinstance(kernel, Winograd | SmallKernel)]
+        costs = {kernel: self._cost(problem, kernel) for kernel in own}
+        if costs and min(costs.values()) < LEAST_SECONDS:
+            return min(own, key=costs.__getitem__).arithmetic  # which spares estimating the others
+        direct = self._products.arithmetic(problem, [kernel for kernel in able if kernel not in own])
+        if not own:
             return direct
+        costs |= {kernel: self._cost(problem, kernel) for kernel in able if kernel.arithmetic == direct}
+        return min(costs, key=costs.__getitem__).arithmetic
 
-        def cost(kernel: Kernel) -> float:
-            """The choice may not vary with the threads, so it has to suit all the cores as well as one."""
-            times = (self.estimate(problem, kernel, count) for count in (1, self._products.cpu.cores))
-            return math.sqrt(math.prod(times)) * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)
-
-        return min(
-            (k for k in able if isinstance(k, Winograd) or k.arithmetic == direct), key=cost
-        ).arithmetic
+    def _cost(self, problem: Problem, kernel: Kernel) -> float:
+        """The choice may not vary with the threads, so it has to suit all the cores as well as one."""
+        times = (self.estimate(problem, kernel, count) for count in (1, self._products.cpu.cores))
+        return math.sqrt(math.prod(times)) * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)

@@ -67,4 +67,7 @@ VOID = Type("void", 0)
 
 def type_of(dtype: DType) -> Type:
     """The type of one element of a plain array; a 4-bit value fills a byte."""
+    assert dtype.kind != "complex", "it is held as two parts"
+    if dtype.kind == "bool":
+        return U8
     return BF16 if dtype is BFLOAT16 else Type(dtype.kind, dtype.itemsize * 8)

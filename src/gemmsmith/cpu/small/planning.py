@@ -1,0 +1,258 @@
+"""Choosing a small product's tile and blocks, and estimating its cost in cycles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...core.dtypes import BOOLEAN, DType
+from ...core.geometry import Access, Walk
+from ...core.problem import Placed, Problem, transposed
+from ...core.scope import EXACT_UP_TO, current_scope, size_class
+from ...core.sizes import Int, Size, ceil_div, round_up
+from ..compiler.isa import Isa
+from ..host.machine import Cpu
+from ..planning.cost import byte_rate
+from .tiles import Placement, Tiling
+
+_SUMS = 8  # vectors of sums that keep two pipes full through a latency of four
+_NOT_WORTH_COMPILING = 250  # cycles, which the one loop for all shapes may take
+_MANY_TILES = 64  # that repay compiling for an exact K
+_LONG_K = 1024  # values that are summed in one chain; with more, rounding errors would grow
+_LONG_DOT = 16 << 10  # bytes of a row that stay in L1 while the other operand passes
+_FAR_ROWS = 256  # bytes apart, beyond which the hardware sees each row as a stream of its own
+_TYPICAL_LOGICAL_DEPTH = 64
+_TILE, _BATCH, _LOOP = 3, 2, 4
+_INTEGER_CYCLES = {8: 0.7, 16: 0.7, 32: 1.0, 64: 2.5}
+
+
+class Design(NamedTuple):
+    problem: Problem  # with evenly spaced rows, and perhaps transposed
+    tiling: Tiling
+    kc: int
+    cycles: float  # in the pipes, for the largest problem of the class
+
+
+def bounds(size: Int) -> tuple[int, int]:
+    """An estimate has only the top of the class."""
+    return current_scope().bounds(size) if isinstance(size, Size) else (size_class(size)[0], size)
+
+
+def design(cpu: Cpu, isa: Isa, problem: Problem, along_k: bool, split: bool = False) -> Design:
+    """The cheaper of the two ways round. `split` says that the batches are the parts of a split K."""
+    problem = _with_even_rows(problem)
+    scalar = _Designer(cpu, isa, problem, False, split).scalar()
+    if scalar.cycles <= _NOT_WORTH_COMPILING and not (along_k or split):
+        return scalar
+    ways = (_Designer(cpu, isa, way, along_k, split).tiled() for way in (problem, transposed(problem)))
+    return min(ways, key=lambda way: way.cycles)
+
+
+def common_run(walks: list[Walk], total: Int) -> Int:
+    """How many neighbouring indices are evenly spaced in all the walks, wherever a run begins."""
+    sizes = [walk.axes[-1][0] for walk in walks if len(walk.axes) > 1]
+    run = min(sizes, default=total)
+    return run if all(size % run == 0 for size in sizes) else 1
+
+
+def _with_even_rows(problem: Problem) -> Problem:
+    """Rows that span several axes keep the innermost, and the others become batches."""
+    walks = [problem.a.access.rows, problem.out.access.rows]
+    if all(len(walk.axes) <= 1 for walk in walks):
+        return problem
+    rows = common_run(walks, problem.m)
+    planes = problem.m // rows
+
+    def regrouped(side: Placed, inner: Walk, outer: list[tuple[Int, Int]]) -> Placed:
+        batch = Walk.over([*side.access.batch.axes, *outer])
+        return side._replace(access=Access(batch, inner, side.access.step))
+
+    def by_planes(side: Placed) -> Placed:
+        *outer, (size, stride) = side.access.rows.axes
+        return regrouped(side, Walk.over([(rows, stride)]), [*outer, (size // rows, stride * rows)])
+
+    return replace(
+        problem,
+        batches=problem.batches * planes,
+        m=rows,
+        a=by_planes(problem.a),
+        b=regrouped(problem.b, problem.b.access.rows, [(planes, 0)]),
+        out=by_planes(problem.out),
+    )
+
+
+def sums_of(problem: Problem) -> DType:
+    return BOOLEAN if problem.out.dtype is BOOLEAN else problem.sums
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+class _Designer:
+    def __init__(self, cpu: Cpu, isa: Isa, problem: Problem, along_k: bool, split: bool) -> None:
+        self._cpu, self._isa, self._problem, self._along_k, self._split = cpu, isa, problem, along_k, split
+        sizes = [bounds(size) for size in (problem.batches, problem.m, problem.n, problem.k)]
+        (_, self._least_m, self._least_n, self._least_k), tops = zip(*sizes, strict=True)
+        self._batches, self._m, self._n, self._k = tops
+        self._sums = sums_of(problem)
+        self._plain = Tiling(isa, self._sums, problem.a.stored, problem.b.stored, problem.out.stored)
+
+    def scalar(self) -> Design:
+        return Design(self._problem, self._plain, max(self._k, 1), self._cycles(self._plain, max(self._k, 1)))
+
+    def tiled(self) -> Design:
+        tiling = self._dots() if self._along_k else self._outer_products()
+        kc = self._dot_depth(tiling) if self._along_k else self._block_depth(tiling)
+        blocked = self._split or self._k > kc or (tiling.logical and self._k > 16)
+        chains = _SUMS // (tiling.rows * tiling.vectors * (self._sums.parts if self._along_k else 1))
+        steps = min(self._least_k, kc) // (tiling.lanes if self._along_k else 1)
+        latent = self._sums.part.is_float or self._along_k
+        tiling = replace(
+            tiling,
+            blocked=blocked,
+            chains=min(_power_of_two(chains), 4) if steps >= 16 and latent else 1,
+            one_down=self._m == tiling.rows,
+            one_across=self._n <= tiling.columns,
+            prefetches=blocked
+            and self._sweeps(self._problem.b)
+            and tiling.b_placement == "rows"
+            and not tiling.stages_b,
+        )
+        return Design(self._problem, tiling, kc, self._cycles(tiling, kc))
+
+    def _dots(self) -> Tiling:
+        most = (12 if self._isa.registers <= 16 else 16) // self._sums.parts
+        columns = min(self._least_n, 4 if self._m == 1 or most > 6 else 2)
+        rows = min(self._least_m, 4, most // columns)
+        return replace(
+            self._plain,
+            along_k=True,
+            rows=2 if rows == 3 < self._m <= 4 else rows,
+            vectors=columns,
+            lanes=min(self._isa.lanes(self._sums), _power_of_two(self._least_k)),
+            out_placement="rows" if self._problem.out.contiguous else "strided",
+        )
+
+    def _outer_products(self) -> Tiling:
+        problem, widest, n = self._problem, self._isa.lanes(self._sums), self._n
+        rows = min(self._least_m, 4)
+        lanes = (
+            n if n == self._least_n <= min(widest, EXACT_UP_TO) else min(widest, _power_of_two(self._least_n))
+        )
+        many = self._batches * ceil_div(self._m, rows) * ceil_div(n, 2 * lanes) >= _MANY_TILES
+        depth = self._k if many and self._k == self._least_k <= EXACT_UP_TO and not self._split else 0
+        b_placement = self._placement(problem.b, depth if lanes > EXACT_UP_TO or n > lanes else 0)
+        out_placement = self._placement(problem.out, rows if self._m == rows and n > lanes else 0)
+        if b_placement != "rows" and self._m <= 4 and (depth or lanes > 8):
+            vectors = 1  # gathering fills the pipes
+        elif depth:
+            vectors = min(ceil_div(n, lanes), 4 if n <= 4 * lanes <= self._isa.registers * lanes // 8 else 2)
+        else:
+            # A wide tile wastes more at the edge.
+            fitting = _power_of_two(min(self._isa.registers // 2 // rows, 4, self._least_n // lanes // 2))
+            vectors = min(ceil_div(n, lanes), max(fitting, 2) if b_placement == "rows" else 2)
+        held = depth and n <= vectors * lanes
+        ready = b_placement == "rows" and (problem.b.stored == (self._sums, False) or self._m <= 4 * rows)
+        return replace(
+            self._plain,
+            rows=rows,
+            vectors=vectors,
+            lanes=lanes,
+            depth=depth,
+            b_placement=b_placement,
+            stages_b=self._m > rows and not (ready or held or b_placement == "interleaved"),
+            out_placement=out_placement,
+        )
+
+    def _placement(self, side: Placed, rows: int) -> Placement:
+        """`rows` is how many it has, if a tile can take them all at once."""
+        if side.contiguous:
+            return "rows"
+        size, access = side.dtype.itemsize, side.access
+        dense = rows > 1 and size >= 4 and access.rows.stride == size and access.step == rows * size
+        return "interleaved" if dense else "strided"
+
+    def _k_stride(self, side: Placed) -> int:
+        stride = side.access.step if side is self._problem.a else side.access.rows.stride
+        return abs(current_scope().typical_stride(stride))
+
+    def _sweeps(self, side: Placed) -> bool:
+        """Whether a tile that went far along K would fetch a little from each of many distant places."""
+        stride = self._k_stride(side)
+        return stride > _FAR_ROWS and self._k * stride > self._cpu.caches.l1
+
+    def _block_depth(self, tiling: Tiling) -> int:
+        a, b = self._problem.a, self._problem.b
+        if (self._sweeps(b) and self._n > tiling.columns) or (self._sweeps(a) and self._m > tiling.rows):
+            round_stride = any(self._k_stride(side) % 1024 == 0 for side in (a, b) if self._sweeps(side))
+            return 8 if self._m <= 2 else 16 if round_stride or self._m <= 4 else 32
+        if self._m <= tiling.rows and self._n <= tiling.columns:
+            return _LONG_K
+        # The block of B stays in cache for the next rows.
+        row_bytes = min(self._n * self._sums.itemsize, 256) + min(self._k_stride(a), _FAR_ROWS)
+        return min(_LONG_K, max(64, _power_of_two(self._cpu.caches.l1 // row_bytes)))
+
+    def _dot_depth(self, tiling: Tiling) -> int:
+        return _LONG_DOT // self._sums.itemsize // (1 if min(self._m, self._n) == 1 else 4)
+
+    def _cycles(self, tiling: Tiling, kc: int) -> float:
+        sums, rows, vectors, lanes = tiling.sums, tiling.rows, tiling.vectors, tiling.lanes
+        k = (
+            min(self._k, _TYPICAL_LOGICAL_DEPTH * (lanes if tiling.along_k else 1))
+            if tiling.logical and tiling.blocked
+            else self._k
+        )
+        multiplication = 0.5 if sums.part.is_float else _INTEGER_CYCLES[sums.bits] if lanes > 1 else 1.0
+        a_extra, b_extra = (0.0 if side == (sums, False) else 1.0 for side in (tiling.a, tiling.b))
+        pipes = rows * vectors * sums.parts * multiplication + rows * a_extra
+        gathering = {"rows": 0.0, "interleaved": 1.5, "strided": 0.8 * (lanes - 1)}[tiling.b_placement]
+        blocks, down, across = ceil_div(k, kc), ceil_div(self._m, rows), ceil_div(self._n, tiling.columns)
+        if tiling.along_k:
+            steps, loads = (
+                ceil_div(k, lanes),
+                (rows + vectors) * (0.8 if lanes * sums.itemsize >= 32 else 0.5),
+            )
+            pipes += vectors * b_extra
+            ending = 2 + 1.5 * rows * vectors * sums.parts
+        else:
+            held = tiling.stages_b or (tiling.depth and tiling.one_across)
+            steps, loads, ending = k, 0.5 * (rows * sums.parts + vectors), 0.0
+            pipes += 0 if held else vectors * (gathering + b_extra + 0.5 * sums.is_complex)
+        latency = 0 if tiling.depth or not sums.part.is_float else min(steps, 32) / 8 / tiling.chains
+        step = max(pipes, loads, latency * (1 if tiling.along_k else sums.parts), 1.0 * (not tiling.depth))
+        stores = rows * tiling.columns // tiling.width
+        storing = {"rows": 1.0, "interleaved": 2.0, "strided": 1.2 * tiling.width}[tiling.out_placement]
+        tile = (
+            steps * step
+            + blocks * (_TILE + _LOOP * (not tiling.depth) + ending)
+            + stores * (storing + 1.5 * (blocks - 1))
+        )
+        staging = tiling.stages_b * k * ceil_div(self._n, lanes) * (1.5 + gathering + b_extra)
+        return float(self._batches * (_BATCH + staging + down * across * tile))
+
+
+def region_of(cpu: Cpu, chosen: Design) -> tuple[int, int]:
+    """The most rows and columns that a task may have, so that what it reads again stays in cache."""
+    tiling, (m, n, k) = (
+        chosen.tiling,
+        (bounds(size)[1] for size in (chosen.problem.m, chosen.problem.n, chosen.problem.k)),
+    )
+    size, budget = tiling.sums.itemsize, min(cpu.caches.l2 // 4, 1 << 20)
+    rereads = not tiling.one_down
+    columns = min(n, max(budget // (size * min(max(k, 1), chosen.kc)), 1)) if rereads else n
+    if not tiling.blocked:
+        return m, round_up(columns, tiling.columns)
+    columns = round_up(min(columns, budget // (size * min(m, 16))), tiling.columns)
+    return round_up(max(budget // (size * columns), 1), tiling.rows), columns
+
+
+def fetching_cycles(cpu: Cpu, chosen: Design, threads: int) -> float:
+    """For the bytes of the three arrays, shared among the threads."""
+    problem = chosen.problem
+    batches, m, n, k = (bounds(size)[1] for size in (problem.batches, problem.m, problem.n, problem.k))
+    shapes = (problem.a, m * k), (problem.b, k * n), (problem.out, m * n)
+    size = sum(
+        side.dtype.itemsize * count * (batches if side.access.batch.varies else 1) for side, count in shapes
+    )
+    return float(size / threads / byte_rate(cpu, size, threads))
