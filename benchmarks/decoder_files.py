@@ -228,3 +228,11 @@ def write_gguf(folder, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def q4_0_bytes(folder):
+    """Of the weights that a token reads."""
+    tensors = onnx.load(folder / "model.onnx", load_external_data=False).graph.initializer
+    return sum(tensor.dims[0] * tensor.dims[1] for tensor in tensors if tensor.name.endswith("_Q4")) * (
+        BLOCK // 2 + 2
+    )
