@@ -285,6 +285,9 @@ class Model:
         if not timed:
             return Report(steps)
         arguments = [*arrays, *(np.empty(shape, dtype.numpy) for shape, dtype in results)]
+        for result, index in reading.overwritable.items():
+            if arrays[index].shape == results[result][0] and arrays[index].flags.c_contiguous:
+                arguments[index] = arguments[len(arrays) + result] = arrays[index].copy()  # to grow in place
         rounds = [[_seconds(function, arguments) for function in functions] for _ in range(_PROFILE_ROUNDS)]
         medians = map(statistics.median, zip(*rounds, strict=True))
         return Report(step._replace(seconds=seconds) for step, seconds in zip(steps, medians, strict=True))
