@@ -145,7 +145,9 @@ class Service:
     def load(self, folder, gguf, threads, room):
         """Gives logits to check."""
         self.runtime = self.kind(folder, gguf, threads, room)
-        self.tokens = np.random.default_rng(0).integers(100, 10_000, room)
+        self.tokens = np.random.default_rng(0).integers(
+            3, decoder_files.read_settings(folder)["vocab_size"], room
+        )
         self.runtime.start()
         stops = range(CHECKED_PROMPT, CHECKED_PROMPT + CHECKED_TOKENS + 1)
         return np.array([self.runtime.append(part).copy() for part in np.split(self.tokens, stops)[:-1]])

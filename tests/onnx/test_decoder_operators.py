@@ -2,48 +2,28 @@
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
-from onnx import ValueInfoProto, helper, numpy_helper
 
 import gemmsmith as gs
-from gemmsmith.onnx import InferenceSession
-
-pytestmark = pytest.mark.filterwarnings("error")  # nothing may fall back
+from tests.onnx.building import MICROSOFT, Builder, by_onnxruntime, check, open_natively
 
 
 def rare(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def one_node(op, inputs, constants=(), outputs=("y",), domain="com.microsoft", **attributes):
-    """The file and its feed. Inputs that are None are left out."""
-    given = {name: values for name, values in inputs.items() if values is not None}
-    feed = {name: values for name, values in given.items() if name not in constants}
-    graph = helper.make_graph(
-        [
-            helper.make_node(
-                op, [name * (name in given) for name in inputs], outputs, domain=domain, **attributes
-            )
-        ],
-        op,
-        [
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for n, x in feed.items()
-        ],
-        [ValueInfoProto(name=name) for name in outputs if name],
-        [numpy_helper.from_array(given[name], name) for name in constants if name in given],
-    )
-    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), feed
+def one_node(op, inputs, constants=(), outputs=1, domain=MICROSOFT, **attributes):
+    """The model and its feed. Inputs that are None are left out."""
+    g, operands = Builder(opset=23), []
+    feed = {name: values for name, values in inputs.items() if values is not None and name not in constants}
+    for name, values in inputs.items():
+        operands.append(g.input(name, values.shape, values.dtype) if name in feed else values)
+    results = g.node(op, *operands, outputs=outputs, domain=domain, **attributes)
+    return g.model(*([results] if outputs == 1 else results[::3] if outputs == 4 else results)), feed
 
 
-def assert_agrees(file, feed, tolerance=1e-5):
-    actual, expected = (
-        kind(file).run(None, feed) for kind in (InferenceSession, onnxruntime.InferenceSession)
-    )
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * abs(theirs).max(), strict=True)
+def assert_agrees(model, feed, tolerance=1e-5):
+    check(model, feed, judge=by_onnxruntime, tolerance=tolerance)
 
 
 @pytest.fixture
@@ -106,7 +86,7 @@ def test_matmulnbits_of_weights_that_come_with_the_call(rng):
 def test_damaged_weights_are_named_at_load(rng, changes, attributes, error, words):
     attributes = {"K": 64, "N": 19, "block_size": 32} | attributes
     with pytest.raises(error, match=words):
-        InferenceSession(one_node("MatMulNBits", nbits_inputs(rng) | changes, WEIGHTS, **attributes)[0])
+        open_natively(one_node("MatMulNBits", nbits_inputs(rng) | changes, WEIGHTS, **attributes)[0])
 
 
 @pytest.mark.parametrize(
@@ -137,17 +117,17 @@ def test_gather_block_quantized(rng, normal, kind, bits, shifted, gather_axis, q
 def test_simplified_norms(normal, dtype, tolerance):
     x, skip, (scale, bias) = *normal(2, 2, 3, 37, dtype=dtype), normal(2, 37, dtype=dtype)
     assert_agrees(*one_node("SimplifiedLayerNormalization", {"x": x, "scale": scale}, domain=""), tolerance)
-    inputs, outputs = {"x": x, "skip": skip, "scale": scale, "bias": bias}, ("y", "", "", "sum")
+    inputs, outputs = {"x": x, "skip": skip, "scale": scale, "bias": bias}, 4
     assert_agrees(*one_node("SkipSimplifiedLayerNormalization", inputs, outputs=outputs), tolerance)
 
 
 @pytest.mark.parametrize(
     ("domain", "shape", "positions", "attributes"),
     [
-        ("com.microsoft", (2, 5, 48), (2, 5), {}),
+        (MICROSOFT, (2, 5, 48), (2, 5), {}),
         ("", (2, 3, 5, 16), (2, 5), {"interleaved": 1, "rotary_embedding_dim": 8}),
-        rare("com.microsoft", (2, 3, 5, 16), (1,), {"interleaved": 1}),
-        rare("com.microsoft", (2, 5, 48), (1,), {"num_heads": 3, "rotary_embedding_dim": 8}),
+        rare(MICROSOFT, (2, 3, 5, 16), (1,), {"interleaved": 1}),
+        rare(MICROSOFT, (2, 5, 48), (1,), {"num_heads": 3, "rotary_embedding_dim": 8}),
         rare("", (2, 5, 48), None, {"num_heads": 3}),
     ],
 )
@@ -196,7 +176,7 @@ def test_group_query_attention(normal, attributes, features, past, new, room):
         "GroupQueryAttention",
         inputs,
         constants,
-        ("y", "keys", "values"),
+        3,
         num_heads=4,
         kv_num_heads=2,
         **attributes,

@@ -1,6 +1,7 @@
 """Whole GenAI decoders, against ONNX Runtime."""
 
 import pickle
+import weakref
 
 import numpy as np
 import onnxruntime
@@ -155,6 +156,30 @@ def test_caches_that_are_views_or_overlap(session, layout):
     actual = session.run(None, feed(7, 8, pasts), out=dict(zip(PRESENTS, targets, strict=True)))
     for pair in zip(actual, expected, strict=True):
         assert_same_bits(*pair)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda cache: cache[3].setflags(write=False), "read-only"),
+        (lambda cache: cache.append(cache.pop().astype("f8")), "has type float64"),
+    ],
+)
+def test_a_cache_that_changes_between_tokens_is_checked_again(session, change, words):
+    cache = caches(20)
+    for start, stop in [(0, 7), (7, 8)]:
+        in_place(session, start, stop, cache)
+    change(cache)
+    with pytest.raises((ValueError, TypeError), match=words):
+        in_place(session, 8, 9, cache)
+
+
+def test_the_session_does_not_keep_caches_alive(session):
+    cache = caches(20)
+    in_place(session, 0, 7, cache)
+    reference = weakref.ref(cache[0])
+    del cache
+    assert reference() is None
 
 
 def test_torch_tensors_grow_in_place(session):

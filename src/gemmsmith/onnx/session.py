@@ -14,10 +14,12 @@ import numpy as np
 
 from ..core.arrays import note_written
 from ..core.errors import UnsupportedError
+from ..core.plan_cache import PlanCache
 from ..cpu.host.threads import MOST_THREADS
 from ..graph.ir import WrongSize
 from ..graph.report import Report, StepReport
 from ..graph.settings import Settings
+from .caches import GrowingCaches, grows_in_place
 from .fallback import Fallback
 from .feed import as_tensor, is_tensor, read_feed, smaller_feeds
 from .file import FileNode, ModelFile
@@ -29,6 +31,7 @@ from .targets import arrays_to_write, check_target, read_targets
 _Result = TypeVar("_Result")
 _PROVIDER = "CPUExecutionProvider"
 _GUESSES = 2, 64  # for an open first axis, and for any other
+_SEQUENCES_KEPT = 64
 _log = logging.getLogger("gemmsmith.onnx")
 
 
@@ -71,6 +74,7 @@ class InferenceSession:
     def _open(self) -> None:
         self._names = [each.name for each in self._file.outputs]
         self._stages = cut(self._file, self._settings, self._refused)
+        self._growing = PlanCache(_SEQUENCES_KEPT)  # by the identity of the first cache
         self._attempt(self._read_ahead, warn=False)
         self._warn()
 
@@ -130,6 +134,10 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs named, or all of them. `out` maps outputs' names to the arrays that receive them."""
         names = self._read_names(output_names)
+        if type(out) is dict:
+            for caches in self._growing.get(id(next(iter(out.values()), None)), ()):
+                if (results := caches.run(input_feed, out, self._threads)) is not None:
+                    return [results[name] for name in names]
         feed = read_feed(self._file.inputs, input_feed)
         targets = {} if out is None else read_targets(self._names, out)
         values = self._attempt(lambda stages: self._run_stages(stages, dict(feed), targets))
@@ -165,6 +173,10 @@ class InferenceSession:
             direct = targets and len(stages) == 1
             out = arrays_to_write(model, arrays, stage.outputs, targets) if direct else None
             values.update(zip(stage.outputs, model.run(arrays, out, threads=self._threads), strict=True))
+            if out and set(stage.outputs) == set(self._names) and grows_in_place(arrays, out, targets):
+                caches = GrowingCaches(stage, model, arrays, targets)
+                self._growing.pop(key := id(next(iter(targets.values()))), None)
+                self._growing.add(key, caches)
         return values
 
     def _result(self, name: str, values: Mapping[str, Any], feed: Mapping[str, Any]) -> Any:
@@ -232,7 +244,7 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model with its packed weights; the file is not needed again."""
-        return {name: value for name, value in vars(self).items() if name != "_stages"}
+        return {name: value for name, value in vars(self).items() if name not in ("_stages", "_growing")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

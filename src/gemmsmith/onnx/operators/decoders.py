@@ -33,8 +33,8 @@ def _skip_simplified_norm(
     _: Context, x: Node, skip: Node, scale: Node, bias: Node | None = None, *, epsilon: float = 1e-12
 ) -> Any:
     total = apply("add", apply("add", x, bias) if bias else x, skip)
-    values, _mean, factor = normalize(total, [-1], epsilon, centred=False)
-    return affine(values, scale, None, x.dtype), None, factor, total
+    values, mean, factor = normalize(total, [-1], epsilon, centred=False)
+    return affine(values, scale, None, x.dtype), mean, factor, total
 
 
 def _by_head(x: Node, heads: int) -> Node:
