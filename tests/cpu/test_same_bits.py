@@ -83,3 +83,14 @@ def test_dot_products_do_not_depend_on_alignment(m, n, dtype):
     results = [gs.matmul(shifted(a, i), shifted(w, i).T, kernel=kernel, out_dtype=sums) for i in range(16)]
     np.testing.assert_allclose(results[0], a.astype(float) @ w.astype(float).T, atol=1e-3)
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("kernel", [k.name for k in gs.kernels() if "_shallow_f32" in k.name])
+def test_a_shallow_kernel_has_the_bits_of_the_usual_one(kernel, rng):
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 23, 29, 3), (3, 3, 3, 70)))
+    results = []
+    for name in (kernel, kernel.replace("shallow", "hybrid")):
+        out = np.ones((1, 23, 29, 70), np.float32)
+        layer = gs.Conv2d(w, padding=1, bias=w[0, 0, 0], activation="relu", kernel=name)
+        results.append(layer(x, residual=out, out=out))
+    assert_same_bits(*results)

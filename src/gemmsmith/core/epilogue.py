@@ -69,6 +69,11 @@ class Scalars(NamedTuple):
     second: float = 0.0
     out_zero: int = 0
 
+    @property
+    def ones(self) -> tuple[str, ...]:
+        """The factors that are 1. Code that may depend on this saves their multiplications."""
+        return tuple(name for name in ("alpha", "beta") if getattr(self, name) == 1)
+
 
 class Epilogue(NamedTuple):
     """The steps between the sums and the stored result; enough to key the code that is generated for them."""

@@ -46,6 +46,7 @@ EXAMPLES: dict[Capability, list[Changes]] = {
         )
     ],
     Capability.INDIRECT: [{"entry": "conv", "window": "strided", "groups": 3}]
+    + [{"entry": "conv", "window": window, "k": k} for window, k in (("large", 3), ("overpadded", 12))]
     + [
         {"entry": "conv", "window": window, "a_layout": layout}
         for layout in ("dense", "padded")
@@ -261,7 +262,7 @@ def geometries(kernel: Kernel, level: Level) -> Iterator[Changes]:
         yield from ({"routing": routing, "m": 3 * rows} for routing in CHOICES["routing"][1:])
     for capability in (Capability.BATCHES, Capability.VIEWS, Capability.INDIRECT):
         if capability in kernel.capabilities:
-            yield from EXAMPLES[capability][: None if level == "full" else 6]
+            yield from EXAMPLES[capability][: None if level == "full" else 8]
     if level == "full":
         sides = ("a_layout", "b_layout", "out_layout")
         yield from ({side: layout} for side in sides for layout in LAYOUTS)

@@ -36,6 +36,7 @@ Tiles = Mapping[str, Sequence[tuple[int, int]]]
 
 _FEW_COLUMNS = 8
 _NUMBERS = (dtypes.ALL - NIBBLES) | {BOOLEAN}
+_SHALLOW_DEPTH = 192
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -95,6 +96,9 @@ class Family(NamedTuple):
             if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
                 capabilities |= {Capability.INDIRECT}
             requirements = (_contiguous_columns(layout) if method.along_k else _packed_as(layout),)
+        if method.shallow:
+            capabilities -= {Capability.PLAIN_B, Capability.ROWS, Capability.EXPERTS, Capability.WIDE_SUMS}
+            requirements += _SHALLOW
         if method.b_in_place or method.along_k:
             types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
         if method.along_k:  # packing may have rounded to this element
@@ -117,6 +121,16 @@ class Family(NamedTuple):
             layout=layout,
             stores=self.stores,
         )
+
+
+_SHALLOW = (
+    Requirement(f"a K of at most {_SHALLOW_DEPTH}", lambda problem: problem.k <= _SHALLOW_DEPTH),
+    Requirement("adjacent columns in the result", lambda problem: problem.out.contiguous),
+    Requirement(
+        "evenly spaced rows in each term",
+        lambda problem: all(len(term.access.rows.axes) <= 1 for term in problem.terms.values()),
+    ),
+)
 
 
 def _packed_as(layout: PanelLayout) -> Requirement:

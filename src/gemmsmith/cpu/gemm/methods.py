@@ -11,6 +11,7 @@ class Method(NamedTuple):
     b_in_place: bool = False  # B is the caller's own array, with contiguous rows
     streams_b: bool = False  # for few rows: B is read once, so it is prefetched rather than kept in cache
     along_k: bool = False  # vectors run along K, and are reduced at the end
+    shallow: bool = False  # for a short K: see `shallow.py`
 
     @property
     def sweeps(self) -> bool:
@@ -31,6 +32,7 @@ METHODS = {
     for method in (
         Method("hybrid"),
         Method("interleaved", stages_a=True),
+        Method("shallow", shallow=True),
         Method("gemv", streams_b=True),
         Method("direct", b_in_place=True),
         Method("gemv_direct", b_in_place=True, streams_b=True),

@@ -254,7 +254,8 @@ def _multiply_block(
         left = rows - row.value
         # Two tiles of middling height are quicker than a full one and a sliver.
         halved = ((left >> 1) + (left & 1) + job.blocks.row_unit - 1) & (0 - job.blocks.row_unit)
-        height = select(left <= job.blocks.mr, left, select(left < 2 * job.blocks.mr, halved, job.blocks.mr))
+        most = job.blocks.strip_rows
+        height = select(left <= most, left, select(left < job.blocks.halving, halved, most))
         with when(row.value + height > staged.value):
             count = minimum(job.blocks.stage_rows, rows - staged.value)
             _aim_at_rows(work, a_table.value, first_row, staged.value, count)

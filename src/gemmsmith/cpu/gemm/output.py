@@ -33,15 +33,29 @@ class Output:
     terms: tuple[tuple[str, Source], ...]
     # What staging and packing added to the operands; None if the kernel took care of the zero points.
     shifts: tuple[int, int] | None
+    ones: tuple[str, ...] = ()  # the scalars that are known to be 1
+    even: bool = False  # the rows of each term are known to be evenly spaced
     exports: ClassVar[tuple[str, ...]] = ("finish",)
 
     def build(self, module: Module) -> None:
         with module.function("finish", PTR, exported=True) as function:
             work = Work(function.arguments[0], hoisted=True)
-            _Stage(self, work).emit()
+            Finisher(self, work).finish_strip()
 
 
-class _Stage:
+class Columns(NamedTuple):
+    """Some vectors of the result's columns, and all that depends on them alone."""
+
+    first: Value
+    width: int
+    live: Value | None
+    terms: dict[str, Value]
+    sum: Value | None  # of B's columns, where a's zero point varies by row
+    offset: Value | None  # what the zero point adds otherwise, with the bias if `epilogue` lacks it
+    epilogue: Epilogue
+
+
+class Finisher:
     """Emits one `Output`, and serves as its `Inputs`.
 
     It takes a few vectors of columns at a time down all the rows, so that what depends only on the column
@@ -52,33 +66,35 @@ class _Stage:
         self._output, self._work, self._math = output, work, VectorMath(output.isa)
         self._epilogue, self._total = output.epilogue, type_of(output.epilogue.total)
         self._sources = dict(output.terms)
+        self._by_row = [name for name, source in self._sources.items() if source.by_row]
+        self._starts = {
+            name: work.term_matrix(name) if source.by_batch else work.job.term(name).start
+            for name, source in self._sources.items()
+        }
         self._lanes = output.isa.lanes(FLOAT32)
         self._sums, self._sums_stride = work.sums, work.job.scratch.sums_stride
-        # The vector being emitted: its terms, its first column, its lanes, and how many of them are live.
-        self._terms: dict[str, Value] = {}
-        self._column = self._out = work.column
-        self._width = self._lanes
-        self._live: Value | None = None
+        # The vector being emitted.
+        self._columns = Columns(work.column, self._lanes, None, {}, None, None, output.epilogue)
+        self._row = work.row
 
     def term(self, name: str) -> Value:
-        value = self._terms[name]
-        return value if value.type.lanes else value.splat(self._width)
+        value = self._columns.terms[name]
+        return value if value.type.lanes else value.splat(self._columns.width)
 
     def scalar(self, name: str, dtype: DType) -> Value:
+        if name in self._output.ones:
+            return constant(type_of(dtype), 1)
         value: Value = getattr(self._work.job.scalars, name)
         return value.to(type_of(dtype))
 
     def previous(self) -> Value:
-        return self._read(self._out, self._output.out, self._work.job.out.step)
+        return self._read(entry_of(self._work.out_rows, self._row), self._output.out, self._work.job.out.step)
 
-    def emit(self) -> None:
+    def finish_strip(self) -> None:
+        """From the sums in scratch."""
         work, epilogue = self._work, self._epilogue
         if epilogue.total is INT64 and self._output.sums is not INT64:
             self._add_into_int64()
-        starts = {
-            name: work.term_matrix(name) if source.by_batch else work.job.term(name).start
-            for name, source in self._sources.items()
-        }
         # Several vectors at a time hide the latency of a long activation.
         long = epilogue.activation not in (None, "clamp") and self._output.isa.registers > 16
         vectors = (1,) if 64 in (epilogue.total.bits, epilogue.result.bits) else (4, 2, 1) if long else (2, 1)
@@ -86,54 +102,60 @@ class _Stage:
         for width in (count * self._lanes for count in vectors):
             stop = round_down(work.columns, width)
             with loop(start, stop, width) as offset:
-                self._finish_columns(starts, offset, width, None)
+                self._finish_columns(offset, width, None)
             start = stop
         with when(start < work.columns):
-            self._finish_columns(starts, start, self._lanes, work.columns - start)
+            self._finish_columns(start, self._lanes, work.columns - start)
 
-    def _finish_columns(
-        self, starts: dict[str, Value], offset: Value, width: int, live: Value | None
-    ) -> None:
-        work, job, out, total = self._work, self._work.job, self._output.out, self._total
-        self._column, self._width, self._live = work.column + offset, width, live
-        by_row = [name for name, source in self._sources.items() if source.by_row]
-        self._terms = {
-            name: self._read(starts[name], source, job.term(name).step)
-            for name, source in self._sources.items()
-            if name not in by_row
-        }
-        epilogue, column_sum, column_term = self._epilogue, None, None
-        if self._output.shifts and (self._output.shifts[0] or "a_zero" in self._sources):
-            column_sum = (work.column_sums + offset * 8).load(I64 * width).to(total)
-        if column_sum is not None and "a_zero" not in by_row:
-            column_term, column_sum = column_offset(column_sum, self._zero_point("a_zero")), None
-            if epilogue.bias == "sum" and "bias" not in by_row:
-                column_term, epilogue = (
-                    column_term + self.term("bias").to(total),
-                    epilogue._replace(bias=None),
-                )
-        sums = Variable(self._sums + offset * total.size)
-        with loop(0, work.rows) as row:
-            for name in by_row:
-                start = starts[name] + work.term_row(name, row)
-                self._terms[name] = self._read(start, self._sources[name], job.term(name).step)
-            if epilogue.a_scale and "a_scale" not in self._sources:
-                self._terms["a_scale"] = (work.row_scales + row * 4).load(F32)
-            x, a_zero, b_zero = (
-                sums.value.load(total * width),
-                self._zero_point("a_zero"),
-                self._zero_point("b_zero"),
-            )
-            if column_term is not None or column_sum is not None:
-                x = x + (column_offset(column_sum, a_zero) if column_term is None else column_term)
-            if b_zero is not None:
-                row_sum = (work.row_sums + row * 8).load(I64).to(total)
-                x = x + row_offset(job.k.to(total), row_sum, a_zero, b_zero)
-            self._out = entry_of(work.out_rows, row)
-            result = in_order(finish(self._math, epilogue, x, self), out.swapped)
-            address, step = self._place(self._out, out, job.out.step)
-            store_lanes(self._output.isa, address, result, live, step)
+    def _finish_columns(self, offset: Value, width: int, live: Value | None) -> None:
+        columns = self.read_columns(offset, width, live)
+        sums = Variable(self._sums + offset * self._total.size)
+        with loop(0, self._work.rows) as row:
+            result = self.finish(columns, row, sums.value.load(self._total * width))
+            self.store(columns, entry_of(self._work.out_rows, row), result)
             sums.add(self._sums_stride)
+
+    def read_columns(self, offset: Value, width: int, live: Value | None) -> Columns:
+        """`offset` counts from the strip's first column."""
+        work, total, by_row = self._work, self._total, self._by_row
+        self._columns = columns = Columns(work.column + offset, width, live, {}, None, None, self._epilogue)
+        for name, source in self._sources.items():
+            if name not in by_row:
+                columns.terms[name] = self._read(self._starts[name], source, work.job.term(name).step)
+        if not (self._output.shifts and (self._output.shifts[0] or "a_zero" in self._sources)):
+            return columns
+        column_sum = (work.column_sums + offset * 8).load(I64 * width).to(total)
+        if "a_zero" in by_row:
+            return columns._replace(sum=column_sum)
+        term = column_offset(column_sum, self._zero_point("a_zero"))
+        if self._epilogue.bias == "sum" and "bias" not in by_row:
+            return columns._replace(
+                offset=term + self.term("bias").to(total), epilogue=self._epilogue._replace(bias=None)
+            )
+        return columns._replace(offset=term)
+
+    def finish(self, columns: Columns, row: Value, x: Value) -> Value:
+        """What to store for the sums `x` of one row of the strip."""
+        work, job, total = self._work, self._work.job, self._total
+        self._columns, self._row = columns, row
+        for name in self._by_row:
+            term = job.term(name)
+            distance = (work.row + row) * term.rows.stride if self._output.even else work.term_row(name, row)
+            columns.terms[name] = self._read(self._starts[name] + distance, self._sources[name], term.step)
+        if columns.epilogue.a_scale and "a_scale" not in self._sources:
+            columns.terms["a_scale"] = (work.row_scales + row * 4).load(F32)
+        a_zero, b_zero = self._zero_point("a_zero"), self._zero_point("b_zero")
+        if columns.offset is not None or columns.sum is not None:
+            x = x + (column_offset(columns.sum, a_zero) if columns.offset is None else columns.offset)
+        if b_zero is not None:
+            row_sum = (work.row_sums + row * 8).load(I64).to(total)
+            x = x + row_offset(job.k.to(total), row_sum, a_zero, b_zero)
+        return in_order(finish(self._math, columns.epilogue, x, self), self._output.out.swapped)
+
+    def store(self, columns: Columns, row_start: Value, result: Value) -> None:
+        self._columns = columns
+        address, step = self._place(row_start, self._output.out, self._work.job.out.step)
+        store_lanes(self._output.isa, address, result, columns.live, step)
 
     def _zero_point(self, name: str) -> Value | None:
         """A zero point as the kernel saw it; a scalar where it can be, so that its products are too."""
@@ -142,7 +164,7 @@ class _Stage:
         shift = self._output.shifts[name == "b_zero"]
         if name not in self._sources:
             return constant(self._total, shift) if shift else None
-        shifted: Value = self._terms[name].to(self._total) + shift
+        shifted: Value = self._columns.terms[name].to(self._total) + shift
         return shifted
 
     def _add_into_int64(self) -> None:
@@ -163,8 +185,8 @@ class _Stage:
     def _place(self, row: Value, source: Source, step: Value) -> tuple[Value, Value | None]:
         """The address of the current columns in a row, and their stride unless they are contiguous."""
         if source.columns == "contiguous":
-            return row + self._column * source.dtype.itemsize, None
-        return row + self._column * step, step
+            return row + self._columns.first * source.dtype.itemsize, None
+        return row + self._columns.first * step, step
 
     def _read(self, row: Value, source: Source, step: Value) -> Value:
         """A scalar, if the columns all have the same value."""
@@ -173,6 +195,8 @@ class _Stage:
             stored = row.load(type)
         else:
             address, stride = self._place(row, source, step)
-            stored = load_lanes(self._output.isa, address, type * self._width, self._live, stride)
+            stored = load_lanes(
+                self._output.isa, address, type * self._columns.width, self._columns.live, stride
+            )
         target = FLOAT32 if source.dtype in (FLOAT16, BFLOAT16) else source.dtype
         return convert(self._output.isa, in_order(stored, source.swapped), source.dtype, target)

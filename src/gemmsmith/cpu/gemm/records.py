@@ -51,6 +51,8 @@ class Blocks(Record):
 
     fixed = True
     mr = Field()  # rows of a tile
+    strip_rows = Field()  # the most that one call of `multiply` takes
+    halving = Field()  # with fewer rows than this left, two strips share them evenly
     row_unit = Field()  # a tile's height varies in steps of this
     nr = Field()  # columns of a tile
     kc = Field()
@@ -91,6 +93,7 @@ class Prefetch(Record):
     # The tile's own lines of the result: all before it multiplies, or some rows in each pass.
     out = Field(default=0)
     out_rows = Field(default=0)
+    out_distance = Field(default=0)  # or the same lines of the next strip, as it stores
     # The tile's lines of these two, at the same moments.
     residual = Field(default=0)
     gate = Field(default=0)

@@ -21,7 +21,6 @@ from ..compiler.ir import (
     Type,
     Value,
     Variable,
-    branch,
     constant,
     loop,
     maximum,
@@ -135,12 +134,26 @@ class StageA:
                     source = entry_of(table, row) + skipped * self.source.itemsize
                     yield source, self._target_row(work, row) + position * self.target.itemsize
 
-            with branch(count < lanes) as (short, long):
-                with short, each_row() as (source, target):
-                    values = load_lanes(self.isa, source, storage_type(self.source) * lanes, count)
-                    target.store(self._converted(in_order(values, self.swapped), None))
-                with long, each_row() as (source, target), self._vectors(source, count) as (values, offset):
-                    (target + offset * self.target.itemsize).store(self._converted(values, None))
+            def copy(source: Value, target: Value, width: int, live: Value | None = None) -> None:
+                values = load_lanes(self.isa, source, storage_type(self.source) * width, live)
+                target.store(self._converted(in_order(values, self.swapped), None))
+
+            with (
+                when(count >= lanes),
+                each_row() as (source, target),
+                self._vectors(source, count) as (values, offset),
+            ):
+                (target + offset * self.target.itemsize).store(self._converted(values, None))
+            # Without masks, a short run is two halves that overlap.
+            width = lanes
+            while width > 4 and self.source.bits not in self.isa.masked_bits:
+                width //= 2
+                with when((count >= width) & (count < 2 * width)), each_row() as (source, target):
+                    copy(source, target, width)
+                    last = count - width
+                    copy(source + last * self.source.itemsize, target + last * self.target.itemsize, width)
+            with when(count < width), each_row() as (source, target):
+                copy(source, target, width, count)
         with loop(0, work.rows) as row:
             self._pad(work, self._target_row(work, row))
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..compiler.ir import (
+    I64,
     Type,
     Value,
     Variable,
     branch,
+    constant,
     forever,
     loop,
     minimum,
@@ -41,6 +43,7 @@ class Reading(NamedTuple):
     # "shared": the row tiles that reuse a block of B share out fetching the next.
     # "streams": B is read once, a fixed distance behind its prefetches.
     prefetch: Literal["shared", "streams"] | None = None
+    run: int = 0  # of each segment, if that is compiled in; then K is a single block
     prefetched_bits: int = 0  # per value of B where it is fetched from, if fewer than where it is read
 
     @property
@@ -91,14 +94,14 @@ class Tile:
         self._ahead = Variable(self.ahead)
         self._a: list[Value] = []
         self._b = list(self.panels)
-        self._first_row: Value | int = 0
+        self.first_row: Value | int = 0
         self.depth = self.work.depth  # of this block of K, or of as much as `along_k` should cover
         self.staged_stride = self.work.job.scratch.staged_stride  # read here, outside the loop over K
 
     def single_row(self, row: Value) -> Tile:
         """One row, known only at run time, for storing its sums."""
         part = copy.copy(self)
-        part.rows, part.clamp_rows, part._first_row = 1, False, row
+        part.rows, part.clamp_rows, part.first_row = 1, False, row
         part.sums = self.sums + row * self._sums_stride
         return part
 
@@ -109,7 +112,7 @@ class Tile:
 
     def row_number(self, row: int) -> Value | int:
         """Within the strip. A padding row stands for the last true one."""
-        return minimum(row, self.work.rows - 1) if self.clamp_rows else self._first_row + row
+        return minimum(row, self.work.rows - 1) if self.clamp_rows else self.first_row + row
 
     def row_entry(self, table: Value, row: int) -> Value:
         return entry_of(table, self.row_number(row))
@@ -140,6 +143,14 @@ class Tile:
             self._run(self.depth, step, unroll, body, whole_pass)
             return
         job = work.job
+        if run := self.reading.run:
+            with loop(0, job.segments) as segment:
+                entries = work.a_rows + segment * job.scratch.table_stride
+                self._a = [self.row_entry(entries, row) for row in range(self.rows)]
+                self._b = [panel + segment * (run * self._bytes_per_k) for panel in self.panels]
+                for k in range(0, run, step):
+                    body(constant(I64, k))
+            return
         table, skipped, done = Variable(work.a_rows), Variable(work.a_offset), Variable(0)
         with forever() as leave_if:
             length = minimum(work.depth - done.value, job.run - skipped.value // a_itemsize)

@@ -29,6 +29,7 @@ AVX_VNNI = replace(AVX2, name="avxvnni", features=(*AVX2.features, "avxvnni"))
 _FLOAT32: Tiles = {
     "hybrid": [(6, 2), (4, 3), (8, 1)],
     "interleaved": [(6, 2)],
+    "shallow": [(6, 2)],
     "gemv": [(1, 8), (3, 4)],
     "direct": [(6, 2), (8, 1), (1, 8)],
     "gemv_direct": [(1, 8), (4, 3)],
@@ -60,7 +61,7 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     octets, nibbles = (rows.narrow_layout(single.lanes, bits) for bits in (8, 4))
     pairs = PairProducts(AVX2, INT32, INT16, INT16, depth=2, cycles=0.6, instruction=vpmaddwd(256))
     yield from rows.exact_products(pairs, octets).kernels(
-        {"hybrid": [(4, 2)], "interleaved": [(6, 2)], "gemv": [(1, 6)]}
+        {"hybrid": [(4, 2)], "interleaved": [(6, 2)], "shallow": [(6, 2)], "gemv": [(1, 6)]}
     )
     crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if cpu.is_zen else 0.62, vpmaddwd(256))
     yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
@@ -82,7 +83,9 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     dots = WordProducts(AVX_VNNI, INT32, UINT8, INT8, depth=4, instruction=instruction)
     blocks = VnniBlocks(AVX_VNNI, FLOAT32, INT8, INT8, depth=4, cycles=0.65, instruction=instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
-    yield from rows.exact_products(dots, octets).kernels({"hybrid": [(6, 2), (4, 3)], "gemv": [(1, 8)]})
+    yield from rows.exact_products(dots, octets).kernels(
+        {"hybrid": [(6, 2), (4, 3)], "shallow": [(6, 2)], "gemv": [(1, 8)]}
+    )
     yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 4)]})
     yield from rows.block_products(blocks, octets).kernels({"hybrid": [(5, 2)], "gemv": [(1, 4)]})
     yield from rows.block_products(blocks, nibbles).kernels(

@@ -52,6 +52,7 @@ AVX512_BF16 = replace(AVX512, name="avx512bf16", features=(*AVX512_VNNI.features
 _FLOAT32: Tiles = {
     "hybrid": [(6, 4), (8, 3), (8, 2), (8, 1)],
     "interleaved": [(6, 4)],
+    "shallow": [(6, 4), (8, 3), (8, 2)],
     "gemv": [(1, 8), (4, 4)],
     "direct": [(6, 4), (8, 2), (8, 1), (1, 8)],
     "gemv_direct": [(1, 4), (8, 2)],
@@ -109,7 +110,7 @@ def vnni_kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     blocks = VnniBlocks(AVX512_VNNI, FLOAT32, INT8, INT8, 4, _cycles(cpu) + 0.25, instruction)
     octets, nibbles = (rows.narrow_layout(dots.lanes, bits) for bits in (8, 4))
     yield from rows.exact_products(dots, octets).kernels(
-        {"hybrid": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
+        {"hybrid": [(6, 4), (8, 2)], "shallow": [(6, 4), (8, 2)], "gemv": [(1, 8), (4, 4)]}
     )
     yield from rows.exact_products(dots, nibbles).kernels({"interleaved": [(6, 4)], "gemv": [(2, 4)]})
     few_rows = [(1, 4), (1, 1), (6, 2)]  # one panel at a time shares a small layer evenly among many threads

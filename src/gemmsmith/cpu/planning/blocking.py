@@ -18,6 +18,7 @@ _DEPTH_UNIT = 64  # every kernel's step divides it, so all that share an arithme
 _EXACT_DEPTH = 16384  # half the most 8-bit products whose sum always fits int32
 _WIDEST_NC = 4096
 _FEW_ROWS = 128
+_STRIP_TILES = 8
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
 
 
@@ -54,6 +55,9 @@ class Blocking:
         kept = self.a_row_bytes if self.a_stays_staged else self.staged_block_bytes
         # An odd number of lines, so that a tile's rows fall in different cache sets.
         self.staged_stride = (kept + STAGING_SLACK) | CACHE_LINE
+        # A strip of the shallow method passes once for each tile of columns, so it should stay in L1.
+        tiles = min(_STRIP_TILES, self.caches.l1 // 3 // (self.mr * self.a_row_bytes))
+        self.strip_rows = self.mr * (max(tiles, 1) if kernel.method.shallow else 1)
         self.patch_bytes = problem.k * problem.a.dtype.itemsize if self.route.merged_taps > 1 else 0
 
     def _cut_depth(self) -> int:

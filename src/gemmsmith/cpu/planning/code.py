@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...core.problem import Placed, Problem
@@ -14,11 +15,14 @@ from ..gemm.expand_blocks import ExpandBlocks
 from ..gemm.kernel import CpuKernel
 from ..gemm.output import Output, Source
 from ..gemm.pack_b import ExpandB, PackB
+from ..gemm.shallow import Shallow
 from ..gemm.stage_a import StageA
 from ..gemm.strip import Strip
 from ..gemm.tile import Reading
 from .prefetching import prefetch_style
 from .route import Route, placement_of_a, placement_of_b
+
+_LONGEST_UNROLLED = 32  # values in a row of a filter
 
 
 class Generators(NamedTuple):
@@ -50,6 +54,12 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
     out = source_of(problem.out)._replace(
         by_batch=True, by_row=True, columns="contiguous" if problem.out.contiguous else "strided"
     )
+    output = Output(isa, problem.epilogue, problem.sums, out, terms, chosen.shifts)
+    if kernel.method.shallow:
+        unrolled = reading.indirect and problem.k > 0 and chosen.run <= _LONGEST_UNROLLED
+        reading = reading._replace(run=int(chosen.run) if unrolled else 0)
+        output = replace(output, ones=problem.scalars.ones, even=True)
+        multiply = Shallow(multiplier, kernel.rows, kernel.vectors, reading, output)
     stage_a = StageA(
         isa,
         problem.a.dtype,
@@ -74,7 +84,7 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         expander = ExpandBlocks(multiplier, chosen.weights)
     return Generators(
         multiply,
-        None if chosen.fused else Output(isa, problem.epilogue, problem.sums, out, terms, chosen.shifts),
+        None if chosen.fused else output,
         stage_a if chosen.stage_a else None,
         pack_b if chosen.pack_b else None,
         expander if chosen.expand_b else None,

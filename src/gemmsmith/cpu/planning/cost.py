@@ -21,6 +21,7 @@ _L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
 _NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
 _TASK, _STRIP, _TILE = 150, 50, 25
 _UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
+_SHALLOW_TASK, _SHALLOW_TILE = 1000, 8  # the first leaves small products to code that is already compiled
 _FEW_ROWS, _DECODED_ROWS = 64, 8
 # Where cores share a row of the result, their prefetchers take each other's lines. A longer K hides that.
 _SHARED_ROW, _SHALLOW = 120, 192
@@ -55,7 +56,7 @@ class Cost:
     def of_region(self, rows: int, columns: int, threads: int) -> float:
         """The pipes and the memory work at once, though not perfectly."""
         blocking, problem, kernel = self._blocking, self._problem, self._kernel
-        strips = ceil_div(rows, blocking.mr)
+        strips = ceil_div(rows, blocking.strip_rows)
         weights = problem.k * round_up(columns, kernel.layout.width)
         b_bytes = weights * (kernel.layout.element.bits / 8 if problem.packed else problem.b.dtype.itemsize)
         fetching = b_bytes / self._rate_of_b(b_bytes, columns, threads)
@@ -79,6 +80,8 @@ class Cost:
                 busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
             if kernel.method.sweeps and strips > 2:
                 busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
+        elif kernel.method.shallow:
+            busy += _SHALLOW_TASK + 0.5 * fetching  # nothing fetches B ahead
         elif strips < kernel.vectors and (blocking.near_l3 or problem.block):
             fetching *= 1.15  # too few tiles of rows to prefetch every panel
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
@@ -93,6 +96,14 @@ class Cost:
         height = blocking.mr
         (tall, short), (wide, narrow) = divmod(rows, height), divmod(columns, blocking.nr)
         strips, sums = tall + bool(short), min(rows, height) * vectors
+        if self._kernel.method.shallow:  # every tile is of full height, and the edge goes a vector at a time
+            steps = ceil_div(self._problem.k, multiplier.depth)
+            finishing = self._finishing_cycles() - 2 * (self._problem.sums is self._problem.epilogue.result)
+            tiles = [
+                steps * self._step(height, width) + _SHALLOW_TILE + height * width * finishing
+                for width in (vectors, 1)
+            ]
+            return strips * (wide * tiles[0] + ceil_div(narrow, multiplier.lanes) * tiles[1])
         if self._kernel.method.along_k:
             steps, wide, narrow = ceil_div(self._problem.k, multiplier.lanes), wide + bool(narrow), 0
             ending = _TILE + 2.5 * sums
@@ -141,14 +152,17 @@ class Cost:
         problem, multiplier, per_row = self._problem, self._multiplier, 0.0
         vector_bytes = multiplier.isa.vector_bytes
         if not self._route.fused:
-            long = problem.epilogue.activation not in (None, "clamp")
-            per_row += 4 + ceil_div(columns * 4, vector_bytes) * (12 if long else 3)
+            per_row += 4 + ceil_div(columns * 4, vector_bytes) * self._finishing_cycles()
         if self._route.stage_a:
             per_element = _GATHERING.get(placement_of_a(problem), 2.0 * multiplier.a.itemsize / vector_bytes)
             per_row += 20 * self._route.segments + problem.k * (
                 per_element + 0.6 * bool(problem.quantize_input)
             )
         return rows * per_row
+
+    def _finishing_cycles(self) -> int:
+        """Of the output stage, for a vector."""
+        return 3 if self._problem.epilogue.activation in (None, "clamp") else 12
 
     def _with_a_in_place(self, busy: float, rows: int, columns: int) -> float:
         blocking, problem = self._blocking, self._problem

@@ -25,7 +25,7 @@ _SHORT_PANEL = 5000  # bytes; where long runs need no help, shorter panels are f
 
 def prefetch_style(kernel: CpuKernel) -> Literal["shared", "streams"] | None:
     if not kernel.method.streams_b:
-        return "shared"
+        return None if kernel.method.shallow else "shared"
     helped = kernel.layout.element.bits <= 8 or kernel.multiplier.isa.stream_distance
     return "streams" if helped and kernel.multiplier.in_registers else None
 
@@ -36,6 +36,8 @@ def prefetch_record(problem: Problem, blocking: Blocking, split: Split, weights:
         return Prefetch.of()
     if not blocking.route.multiplier.in_registers:
         return Prefetch.of(**planner.for_a_matrix_unit(), **planner.elementwise())
+    if blocking.kernel.method.shallow:
+        return Prefetch.of(out_distance=blocking.strip_rows * problem.out.access.rows.stride)
     if prefetch_style(blocking.kernel) == "shared":
         return Prefetch.of(**planner.next_block_of_b(), **planner.rows(), **planner.elementwise())
     return Prefetch.of(**planner.streams_of_b())

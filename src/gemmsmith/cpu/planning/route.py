@@ -79,6 +79,7 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         and multiplier.takes_in_place(run, weights, segments > 1)
         and (segments == 1 or (not (kernel.method.streams_b or weights.scaled)))
     )
+    widens = kernel.method.stages_a or (kernel.method.shallow and not multiplier.a_in_place)
     return Route(
         multiplier=multiplier,
         weights=weights,
@@ -87,14 +88,17 @@ def route(problem: Problem, kernel: CpuKernel) -> Route:
         merged_taps=merged_taps,
         stage_a=not in_place,
         pack_b=kernel.packs(problem),
-        expand_b=kernel.method.stages_a and multiplier.expansion(weights) is not None,
+        expand_b=widens and multiplier.expansion(weights) is not None,
         shifts=shifts,
         row_sums=row_sums,
         column_sums=column_sums,
-        fused=multiplier.in_registers
-        and not kernel.method.along_k
-        and not (row_sums or column_sums)
-        and _fuses(problem),
+        fused=kernel.method.shallow
+        or (
+            multiplier.in_registers
+            and not kernel.method.along_k
+            and not (row_sums or column_sums)
+            and _fuses(problem)
+        ),
     )
 
 

@@ -144,7 +144,7 @@ class Finishing(NamedTuple):
         return Finishing(
             problem.epilogue,
             (("out", out), *((name, source(term)) for name, term in problem.terms.items())),
-            tuple(name for name in ("alpha", "beta") if getattr(problem.scalars, name) == 1),
+            problem.scalars.ones,
         )
 
     def has(self, name: str) -> bool:
