@@ -47,6 +47,13 @@ def check_attention(seeds):
     return attention.check_attention(host_backend().instruction_sets[0], seeds, announce)
 
 
+def check_format(name):
+    """What is wrong with a weight format, at one row and at many, with float and with quantised input."""
+    base = verify.Case(entry="layer", b="uint4", b_format=name, n=43, k=300)
+    cases = [verify.legal(base.but(m=m, quantize_input=how)) for m in (1, 41) for how in (None, "block")]
+    return [f"{case}: {problem}" for case in cases if (problem := verify.check(case))]
+
+
 def check_convolution_kernels(level, skipped):
     own = [k for k in gs.kernels() if isinstance(k, FilterKernel) and not k.name.endswith(skipped)]
     return [verify.check_kernel(kernel, level=level, announce=announce) for kernel in own]

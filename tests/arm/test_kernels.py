@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.arm_pipelines import microkernels
 from gemmsmith.cpu.compiler import jit
+from gemmsmith.verify.case import CHOICES
 from gemmsmith.verify.sampling import FAMILY_SIZE
 from tests.arm import checks, models
 from tests.arm.emulator import start_arm_python
@@ -60,6 +61,12 @@ def test_depthwise_and_winograd_kernels(model, on_arm, exhaustive):
     level, skipped = ("quick", ()) if exhaustive else ("smoke", ("f64_8x2", "f32_2x2"))
     reports = on_arm(checks.check_convolution_kernels, level, skipped)
     assert len(reports) == 5 - len(skipped) and all(report.ok for report in reports), reports
+
+
+@pytest.mark.parametrize("model", [on(model, usual=False) for model in models.USUAL])
+@pytest.mark.parametrize("name", CHOICES["b_format"][1:])
+def test_weight_formats(model, name, on_arm):
+    assert on_arm(checks.check_format, name) == []
 
 
 @pytest.mark.parametrize("model", [on(models.USUAL[0], usual=False)])

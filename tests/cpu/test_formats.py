@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.verify import Case, check
+from gemmsmith.verify import Case, Trial, check
 from gemmsmith.verify.case import CHOICES, legal
 from tests.support import assert_same_bits
 
@@ -32,6 +32,17 @@ def test_a_format_multiplies(name, quantize_input, m):
     ):
         case = legal(base.but(**changes))
         assert (problem := check(case)) is None, f"{problem}\n{case.command}"
+
+
+@pytest.mark.usual("*-Q4_K")
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q4_K", "MXFP4"])
+def test_each_device_multiplies_a_format_or_refuses_it_by_name(name, device):
+    case = legal(Case(device=device, entry="layer", b="uint4", b_format=name, m=1, n=83, k=256))
+    if device == "cpu" or name.endswith("_0"):
+        assert (problem := check(case)) is None, problem
+    else:
+        with pytest.raises(gs.UnsupportedError, match=f"format {name}, which {device}"):
+            gs.pack(Trial(case.but(device="cpu")).b, device=device)
 
 
 def test_scales_give_the_same_bits_however_narrowly_they_are_stored(rng):

@@ -1,6 +1,7 @@
 import json
 import mmap
 import pickle
+from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
@@ -16,6 +17,7 @@ from gemmsmith.operators import tensor_file
 from tests.support import DATA, assert_same_bits, run_python
 
 FORMAT_1 = DATA / "layers_format_1.safetensors"
+FORMAT_2 = DATA / "layers_format_2.safetensors"
 
 
 def values(*shape):
@@ -47,6 +49,34 @@ def sample_layers():
     }
 
 
+def later_sample_layers():
+    """Those in `FORMAT_2`, likewise."""
+
+    def octets(*shape):
+        """No two of them make a float16 that is not finite."""
+        return (np.arange(np.prod(shape)) ** 2 * 7 % 251).astype(np.uint8).reshape(shape) & 0xBB
+
+    sizes = {"Q4_0": 144, "Q4_1": 160, "Q5_0": 176, "Q5_1": 192, "Q8_0": 272, "Q4_K": 144, "Q5_K": 176}
+    sizes |= {"Q6_K": 210, "IQ4_NL": 144, "IQ4_XS": 136, "MXFP4": 136}
+    weights = {
+        name: gs.Quantized.from_gguf(SimpleNamespace(tensor_type=name, data=octets(7, size)))
+        for name, size in sizes.items()
+    }
+    words, groups = octets(33, 32).view("<i4").astype(np.int32), np.arange(128) * 5 % 128 // 64
+    weights["act-order"] = gs.Quantized.from_gptq(words[:16], words[16:18, :1], values(2, 8), groups)
+    weights["fractional"] = gs.Quantized.from_matmulnbits(
+        octets(7, 3, 8), values(7, 3), values(7, 3) + 7, k=48, block=16
+    )
+    weights["float8"] = gs.Quantized(values(70, 7).astype(ml_dtypes.float8_e4m3fn), values(3, 7), block=32)
+    return {name: gs.Gemm(each) for name, each in weights.items()} | {
+        "linear": gs.Gemm(values(70, 7), activation=gs.Activation("linear", 2, 0.5)),
+        "8-bit": gs.Gemm(
+            (8 * values(70, 7)).astype(np.int8), requantize=gs.Requantize.integer_scale(3, 5, -9)
+        ),
+        "convolution": gs.Conv2d(values(3, 3, 1, 10), groups=5, padding=1, winograd=True),
+    }
+
+
 def result_of(name, layer):
     if name.startswith("8-bit"):
         result = layer(gs.Quantized((8 * values(5, 70)).astype(np.int8), 0.25, 1))
@@ -72,6 +102,18 @@ def path(tmp_path):
 def test_a_dict_of_layers_comes_back(path):
     gs.save(path, sample_layers())
     assert_like_the_samples(gs.load(path))
+
+
+def test_format_2_stays_readable(exhaustive):
+    loaded, expected = gs.load(FORMAT_2), later_sample_layers()
+    assert list(loaded) == list(expected)
+    for name, layer in expected.items():
+        if name in ("linear", "8-bit", "convolution"):
+            assert_same_bits(result_of(name, loaded[name]), result_of(name, layer))
+            continue
+        assert_same_bits(*(each.weights.unpack().dequantize() for each in (loaded[name], layer)))
+        if exhaustive:
+            assert_same_bits(*(each(values(1, layer.weights.shape[0])) for each in (loaded[name], layer)))
 
 
 def test_format_1_stays_readable():
