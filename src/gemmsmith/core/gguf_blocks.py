@@ -23,6 +23,10 @@ class Source(NamedTuple):
     size: int  # of a block, in bytes
     decode: Callable[[Bytes], Parts]  # takes a row for each block
 
+    def __reduce__(self) -> str:
+        """By its name here, since a lambda does not pickle."""
+        return next(name for name, each in globals().items() if each is self)
+
 
 def _take(blocks: Bytes, start: int, size: int, dtype: str = "u1") -> NDArray[Any]:
     """A dense copy of some bytes of every block."""
