@@ -76,13 +76,13 @@ def one_row(name, shape):
 
 
 def report_one_row(names):
-    bandwidth = ceilings.read_bandwidth()
-    print(f"one row: GB/s, and share of the read bandwidth of {bandwidth / 1e9:.1f} GB/s")
+    print("one row: GB/s, and share of the read bandwidth, which drifts and so is measured for each format")
     for name in names:
         small = SMALL_IN_256S if name.endswith(("_K", "_XS")) else SMALL
-        rates = {shape: one_row(name, shape) for shape in (LARGE, small)}
+        rates = {LARGE: one_row(name, LARGE)}
+        bandwidth, rates[small] = ceilings.read_bandwidth(), one_row(name, small)
         cells = (f"{k:>6}×{n} {rate / 1e9:6.1f} {rate / bandwidth:4.0%}" for (k, n), rate in rates.items())
-        print(f"{name:<12}", *cells, flush=True)
+        print(f"{name:<12}", *cells, f"  of {bandwidth / 1e9:.1f}", flush=True)
 
 
 def report_many_rows(names):
