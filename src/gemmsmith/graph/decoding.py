@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..core.sizes import Atom, Int, same, variables_of
@@ -10,7 +11,7 @@ from ..cpu.runtime.program import Program
 from .arithmetic import apply, cast, widened
 from .ir import OPS, Graph, Node, Op, WrongSize
 from .lowering import Lowering
-from .views import concat, narrow, replaced, reshape
+from .views import concat, narrow, peel, replaced, reshape
 
 
 def append(past: Node, new: Node, starts: Node, length: Int) -> Node:
@@ -36,9 +37,21 @@ def overwritten_input(node: Node) -> Node | None:
 
 def context_variables(graph: Graph) -> set[Atom]:
     """The open sizes that are only the length of a cache or of its mask, and not that of the new tokens."""
-    caches = [node for node in graph.order() if node.op == "append"]
-    lengths = {name for node in caches for name in variables_of(node.shape[2])}
-    return lengths.difference(*(variables_of(node.operands["new"].shape[2]) for node in caches))
+    nodes = graph.order()
+    if caches := [node for node in nodes if node.op == "append"]:
+        lengths = {name for node in caches for name in variables_of(node.shape[2])}
+        return lengths.difference(*(variables_of(node.operands["new"].shape[2]) for node in caches))
+    if not any(node.op == "attention" and _is_joined_cache(node.operands["k"]) for node in nodes):
+        return set()
+    return _variables_in(graph.inputs) - _variables_in(node for node in nodes if node.op == "product")
+
+
+def _is_joined_cache(keys: Node) -> bool:
+    return keys.op == "concat" and peel(keys.inputs[0])[0].op == "input"
+
+
+def _variables_in(nodes: Iterable[Node]) -> set[Atom]:
+    return {name for node in nodes for size in node.shape for name in variables_of(size)}
 
 
 def _lower_append(lowering: Lowering, node: Node) -> None:

@@ -28,6 +28,7 @@ from gemmsmith.torch.packed_module import log
 
 # The inputs that are constants: a weight's name, or a `HeldLayer` for its handle.
 Held = Mapping[fx.Node, Any]
+_READ = ("call_function", "get_attr")
 Source = tuple[fx.Node, int | None]  # a size, or a tensor and one of its axes
 
 
@@ -99,7 +100,7 @@ def survey(nodes: list[fx.Node], graph: Graph, held: Held) -> Survey:
                 is_new = symbol is not None and symbol.is_Symbol and symbol not in found.sources
                 if is_new and abs(samples_of([size])[0]) <= LARGEST_SIZE:
                     found.sources[symbol], reader.symbols[symbol] = (node, axis), assume(size)
-            result = _attempt(reader, node) if node.op != "placeholder" or node in held else None
+            result = _attempt(reader, node) if node.op in _READ or node in held else None
             if result is not None:
                 found.native.add(node)
                 reader.values[node] = result
