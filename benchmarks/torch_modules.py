@@ -11,7 +11,7 @@ import copy
 import math
 import multiprocessing
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from time import perf_counter, process_time
@@ -138,15 +138,8 @@ def calibration() -> Iterator[str]:
     )
 
 
-def main() -> None:
-    parts = {
-        "layers": layers,
-        "networks": networks,
-        "experts": experts,
-        "load": loading,
-        "calibration": calibration,
-    }
-    parser = argparse.ArgumentParser(description="Time accelerate beside eager PyTorch.")
+def run_parts(description: str, parts: Mapping[str, Callable[[], Iterator[str]]]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(parts)} (default: all)")
     names = parser.parse_args().parts or parts
     if unknown := set(names) - set(parts):
@@ -158,4 +151,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"layers": layers, "networks": networks, "experts": experts, "load": loading}
+    run_parts("Time accelerate beside eager PyTorch.", parts | {"calibration": calibration})
