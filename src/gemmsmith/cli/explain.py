@@ -9,7 +9,7 @@ import gemmsmith as gs
 from gemmsmith.bench.shapes import parse_shape
 from gemmsmith.cli import terminal
 from gemmsmith.cli.feeds import add_feed_arguments, read_inputs
-from gemmsmith.cli.operands import read_activation
+from gemmsmith.cli.operands import add_fast_math, read_activation
 from gemmsmith.core.dtypes import NIBBLES, as_dtype
 from gemmsmith.core.quantized import BLOCK_UNIT
 
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transpose-b", action="store_true", help="B is stored as N×K")
     parser.add_argument("--activation", help="such as relu, gelu, leaky_relu:0.2 or clamp:0,6")
     parser.add_argument("--quantize-input", choices=("row", "block"), help="quantise A to int8 on the fly")
-    parser.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
+    add_fast_math(parser)
     parser.add_argument("-t", "--threads", type=terminal.count, help="(default: all cores)")
     parser.add_argument("--kernel", help="ask for this kernel")
     parser.add_argument("--device", help="cpu (the default), opencl[:N] or cuda[:N]")

@@ -1,5 +1,6 @@
 """Operands and activations as they are written on the command line."""
 
+import argparse
 import difflib
 import re
 from pathlib import Path
@@ -73,3 +74,16 @@ def read_activation(text: str | None) -> gs.Activation | None:
             f"activation is {text!r}; write a name, or one with numbers like clamp:0,6"
         ) from None
     return gs.Activation(name, *numbers)
+
+
+def add_fast_math(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
+    either.add_argument(
+        "--split",
+        action="store_const",
+        const="split",
+        dest="fast_math",
+        default=False,
+        help="float32 may be split into two bfloat16 pieces",
+    )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import gemmsmith as gs
 from gemmsmith.cli import terminal
-from gemmsmith.cli.operands import read_activation, read_operand
+from gemmsmith.cli.operands import add_fast_math, read_activation, read_operand
 from gemmsmith.core.atomic_file import replacing
 
 # Types that a .npy file can name.
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--beta", type=terminal.number, default=1.0, help="scales the bias")
     parser.add_argument("--activation", help="such as relu, gelu, leaky_relu:0.2 or clamp:0,6")
     parser.add_argument("--out-dtype", choices=_RESULT_TYPES, help="the type of D")
-    parser.add_argument("--fast-math", action="store_true", help="float32 may be rounded to bfloat16 or TF32")
+    add_fast_math(parser)
     parser.add_argument("--kernel", help="run this kernel instead of the selected one")
     parser.add_argument("--device", help="cpu (the default), opencl[:N] or cuda[:N]")
 

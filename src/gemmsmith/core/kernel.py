@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .dtypes import INT64, DType
+from .fast_math import FastMath
 from .problem import Problem
 from .rules import Mode
 
@@ -85,7 +86,7 @@ class Types(NamedTuple):
     a: frozenset[DType]
     b: frozenset[DType]
     sums: frozenset[DType]
-    fast_math: bool = False  # the kernel rounds these types, so the caller must have allowed that
+    fast_math: FastMath = False  # the kernel rounds or splits them, so the caller must have allowed that
 
     def cover(self, problem: Problem) -> bool:
         operands = problem.a.dtype in self.a and problem.b.dtype in self.b
@@ -128,8 +129,10 @@ def objections(kernel: Kernel, problem: Problem, needed: list[Capability]) -> It
     if not covering:
         yield f"does not take {problem.a.dtype} × {problem.b.dtype} as a {problem.mode.value} product"
         return
-    if not problem.fast_math and all(types.fast_math for types in covering):
+    if not problem.fast_math and all(types.fast_math is True for types in covering):
         yield "rounds these operands, which needs fast_math=True"
+    if not problem.split and all(types.fast_math == "split" for types in covering):
+        yield "splits these operands, which needs fast_math='split'"
     for capability in needed:
         if capability not in kernel.capabilities:
             yield f"does not support {capability.value}"

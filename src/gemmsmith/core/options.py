@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .activation import Activation, as_activation
 from .arrays import Array, as_array, compact
 from .dtypes import DType, as_dtype
+from .fast_math import FastMath, read_fast_math
 from .requantize import Requantize
 
 _LARGEST_FACTOR = 3.4028234663852886e38  # past it a float32 epilogue would multiply zero by infinity
@@ -36,7 +37,7 @@ class Options(NamedTuple):
     activation: Activation | None = None
     out_dtype: DType | None = None
     requantize: Requantize | None = None
-    fast_math: bool = False
+    fast_math: FastMath = False
     quantize_input: str | None = None
     kernel: str | None = None
 
@@ -70,7 +71,7 @@ def read_options(
         as_activation(activation),
         None if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
         requantize,
-        bool(fast_math),
+        read_fast_math(fast_math),
         quantize_input,
         kernel,
     )

@@ -71,6 +71,7 @@ class Problem:
     b_shifted: bool = False  # whether `b` has zero points, per column or per block
     quantize_input: str | None = None
     fast_math: bool = False
+    split: bool = False  # the option is "split", which allows no rounding
     window: Window | None = None  # if set, `a` is read through it from an array of spec `image`
     image: Spec | None = None
     routing: Routing | None = None
@@ -173,7 +174,8 @@ def describe(
         block=b.scaling.block if b.scaling else None,
         b_shifted=b.scaling is not None and b.scaling.shifted,
         quantize_input=options.quantize_input,
-        fast_math=options.fast_math,
+        fast_math=options.fast_math is True,
+        split=options.fast_math == "split",
         window=window,
         image=image,
         routing=routing,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import host_array
-from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32
+from ..core.dtypes import BFLOAT16, BY_NAME, FLOAT32, INT8
 from ..core.epilogue import sign_shift
 from ..core.formats import Field
 from ..core.geometry import Access, Frame, Walk
@@ -114,9 +114,10 @@ class Panels:
     ) -> Panels:
         """Adopt saved arrays without a copy, once it is sure that no kernel could read past them."""
         layout = PanelLayout(BY_NAME[about["element"]], about["width"], about["group"], about["depth_unit"])
+        layout = layout._replace(seven_bits=about.get("seven_bits") is True)
         (shape, _, dtype, *_), element = side.spec, layout.element
         sizes_valid = all(
-            type(size) is int and 0 < size <= 1024 and size & (size - 1) == 0 for size in layout[1:]
+            type(size) is int and 0 < size <= 1024 and size & (size - 1) == 0 for size in layout[1:4]
         )
         same_size = element.bits == dtype.bits and (
             element is dtype or not (element.is_float or dtype.is_float)
@@ -216,6 +217,11 @@ def parameter_records(
     return parameters
 
 
+def _has_seven_bits(data: NDArray[np.uint8]) -> bool:
+    """The first page settles it for most weights."""
+    return all(part.min() >= -64 and part.max() <= 64 for part in (data[:4096].view("i1"), data.view("i1")))
+
+
 def pack_panels(b: Operand, layout: PanelLayout, isa: Isa, driver_isa: Isa, threads: Threads) -> Panels:
     spec, scaling = b.spec, b.scaling
     block = scaling.block if scaling else None
@@ -263,4 +269,6 @@ def pack_panels(b: Operand, layout: PanelLayout, isa: Isa, driver_isa: Isa, thre
         used = threads.count if seconds > _WORTH_SHARING else 1
         program.add(Step(jit.load(Packing(driver_isa)), job, count * column_tasks, used, seconds))
         Executable(program, Scope()).bind({}, {})()
+    if layout.element is INT8 and block is None:
+        weights = weights._replace(layout=layout._replace(seven_bits=_has_seven_bits(data)))
     return Panels(spec.shape, weights, block, data, column_sums, parameters)

@@ -18,6 +18,7 @@ import numpy as np
 from ..core.activation import Activation
 from ..core.arrays import Array, Spec, host_array
 from ..core.dtypes import FLOAT32, INT32, DType
+from ..core.fast_math import looser
 from ..core.options import Bias, Options
 from ..core.problem import Problem, describe, mirror
 from ..core.quantized import Scaling
@@ -166,7 +167,7 @@ class _Setup:
             form.alpha,
             activation=form.activation,
             requantize=scale and Requantize(scale, zero, node.dtype),
-            fast_math=(self.packed and self.packed._fast_math) or node.graph.settings.fast_math,
+            fast_math=looser(node.graph.settings.fast_math, bool(self.packed) and self.packed._fast_math),
             quantize_input=b.attributes.get("quantize_input"),
         )
         self.padding = (

@@ -88,7 +88,7 @@ def _select(call: Call, backend: Backend) -> Choice:
             raise
     # A named kernel, or an `a` that promotes the weights to a wider type, can need a second layout.
     for storage in [*(held for key, held in list(b._variants.items()) if key == held.layout), None]:
-        variant = storage or backend.pack(b._operand(), Purpose(options.fast_math, forced, problem))
+        variant = storage or backend.pack(b._operand(), Purpose(options.fast_math is True, forced, problem))
         problem = pose(variant.layout)
         try:
             choice = Choice(problem, *select(table, problem, threads, options.kernel), threads)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..core.activation import Activation
 from ..core.arrays import Spec, host_array, native_copy
 from ..core.backend import Backend, State
+from ..core.fast_math import FastMath
 from ..core.options import read_options
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
@@ -49,7 +50,7 @@ class Conv2d(_Layer):
         activation: str | Activation | None = None,
         out_dtype: Any = None,
         requantize: Requantize | None = None,
-        fast_math: bool = False,
+        fast_math: FastMath = False,
         quantize_input: str | None = None,
         kernel: str | None = None,
         device: Any = None,

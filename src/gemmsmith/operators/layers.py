@@ -14,6 +14,7 @@ from ..core.activation import Activation
 from ..core.arrays import compact, host_array, native_copy
 from ..core.backend import Backend, State, table_of
 from ..core.dtypes import ONE_OFF_ONLY, as_dtype
+from ..core.fast_math import FastMath, looser
 from ..core.options import Bias, Options, read_options
 from ..core.problem import check_requantize
 from ..core.requantize import Requantize, requantize_from
@@ -46,7 +47,7 @@ class _Layer:
             snapshot = np.broadcast_to(native_copy(compact(values)), values.shape)
             options = options._replace(bias=Bias.of(host_array(snapshot))._replace(convert=True))
         self._weights = weights
-        self._options = options._replace(fast_math=options.fast_math or weights._fast_math)
+        self._options = options._replace(fast_math=looser(options.fast_math, weights._fast_math))
         self._site = Site(constant=True)
 
     @property
@@ -234,7 +235,7 @@ class Gemm(_Layer):
         activation: str | Activation | None = None,
         out_dtype: Any = None,
         requantize: Requantize | None = None,
-        fast_math: bool = False,
+        fast_math: FastMath = False,
         quantize_input: str | None = None,
         kernel: str | None = None,
         device: Any = None,

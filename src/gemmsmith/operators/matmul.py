@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from numpy import ndarray
 
 from ..core.activation import Activation
+from ..core.fast_math import FastMath, looser
 from ..core.options import Options, read_options
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
@@ -67,7 +68,7 @@ def matmul(
     activation: str | Activation | None = None,
     out_dtype: Any = None,
     requantize: Requantize | None = None,
-    fast_math: bool = False,
+    fast_math: FastMath = False,
     quantize_input: str | None = None,
     kernel: str | None = None,
     device: Any = None,
@@ -114,7 +115,7 @@ def explain(
     activation: str | Activation | None = None,
     out_dtype: Any = None,
     requantize: Requantize | None = None,
-    fast_math: bool = False,
+    fast_math: FastMath = False,
     quantize_input: str | None = None,
     kernel: str | None = None,
     device: Any = None,
@@ -134,7 +135,7 @@ def _read_call(
     right: Operand | Packed
     if isinstance(b, Packed):
         left, right = read_input(a, "a", b._side), b
-        options = options._replace(fast_math=True) if b._fast_math else options
+        options = options._replace(fast_math=looser(options.fast_math, b._fast_math))
         on_gpu = b.device != "cpu"
     else:
         right = as_operand(b, "b")

@@ -13,6 +13,7 @@ from ..core.arrays import Spec, dense_strides, host_array
 from ..core.backend import Backend, Purpose, State, Storage, is_host, table_of
 from ..core.dtypes import ONE_OFF_ONLY, DType, as_dtype
 from ..core.errors import UnsupportedError
+from ..core.fast_math import FastMath, looser, read_fast_math
 from ..core.formats import BLOCK_UNIT, FORMATS, read_format
 from ..core.problem import check_weights
 from ..core.quantized import Operand, Quantized, as_operand, quantized_result
@@ -31,7 +32,7 @@ class Packed:
     __module__ = "gemmsmith"
     __array_ufunc__ = None
 
-    def __init__(self, side: Side, storage: Storage, backend: Backend, fast_math: bool) -> None:
+    def __init__(self, side: Side, storage: Storage, backend: Backend, fast_math: FastMath) -> None:
         shape, dtype = side.spec.shape, side.spec.dtype
         strides = (*dense_strides(shape[:-2], 1), 0, 0)[-len(shape) :]
         scaling = side.scaling
@@ -103,7 +104,7 @@ class Packed:
         shape, dtype = tuple(about["shape"]), as_dtype(about["dtype"], "dtype")
         if not shape or not all(type(size) is int and size >= 0 for size in shape):
             raise ValueError(f"the weights' shape {shape} is not a shape")
-        fast_math, device = bool(about["fast_math"]), about["device"]
+        fast_math, device = read_fast_math(about["fast_math"]), about["device"]
         if about["panels"] is None:
             operand = _with_parameters(
                 arrays["data"].view(dtype.numpy).reshape(shape), about["block"], arrays
@@ -114,7 +115,7 @@ class Packed:
             assert is_host(host)
             panels = host.restore(side, (about["panels"], arrays))
             saved = Packed(side, panels, host, fast_math)
-            if host.prefers(panels, fast_math):
+            if host.prefers(panels, fast_math is True):
                 return saved
             operand = saved._operand()
         if device != "cpu" and device not in devices():
@@ -165,21 +166,21 @@ def _side_of_panels(
     return Side(array.spec, Scaling.of(scaling.scale, scaling.zero_point, block, format))
 
 
-def pack(b: Any, *, fast_math: bool = False, device: Any = None) -> Packed:
-    """Pack `b` once, for any number of products. With `fast_math`, float32 may be rounded to bfloat16."""
-    return pack_for(b, bool(fast_math), device, None)
+def pack(b: Any, *, fast_math: FastMath = False, device: Any = None) -> Packed:
+    """Pack `b` once, for any number of products. `fast_math=True` may round float32 to bfloat16."""
+    return pack_for(b, read_fast_math(fast_math), device, None)
 
 
-def pack_for(b: Any, fast_math: bool, device: Any, kernel: str | None) -> Packed:
+def pack_for(b: Any, fast_math: FastMath, device: Any, kernel: str | None) -> Packed:
     if isinstance(b, Packed):
         if b._is_on(device):
             return b
-        return pack_operand(b._operand(), find_backend(device, {}), fast_math or b._fast_math, kernel)
+        return pack_operand(b._operand(), find_backend(device, {}), looser(fast_math, b._fast_math), kernel)
     operand = as_operand(b, "b")
     return pack_operand(operand, find_backend(device, {"b": operand.array}), fast_math, kernel)
 
 
-def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | None = None) -> Packed:
+def pack_operand(b: Operand, backend: Backend, fast_math: FastMath, kernel: str | None = None) -> Packed:
     side = Side(b.spec, b.scaling)
     if b.spec.dtype in ONE_OFF_ONLY:
         raise TypeError(f"b has type {b.spec.dtype}, which cannot be packed; pass it to gs.matmul as it is")
@@ -188,7 +189,7 @@ def pack_operand(b: Operand, backend: Backend, fast_math: bool, kernel: str | No
         raise UnsupportedError(
             f"b has the format {b.scaling.format}, which {backend.device} has no kernel for; use device='cpu'"
         )
-    purpose = Purpose(fast_math, None if kernel is None else find_kernel(table_of(backend), kernel))
+    purpose = Purpose(fast_math is True, None if kernel is None else find_kernel(table_of(backend), kernel))
     return Packed(side, backend.pack(b, purpose), backend, fast_math)
 
 

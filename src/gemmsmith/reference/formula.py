@@ -14,6 +14,7 @@ from gemmsmith.reference.rounding import requantize_reals, requantize_sums
 
 # Scales, alpha, beta, the bias, the residual and the previous result are each rounded once and applied once.
 _EPILOGUE_ROUNDINGS = 12
+_SPLIT = 2.0**-13  # of each product, for the two roundings and the product that is left out
 _FLOAT8_SUMS = 2.0**-9
 
 
@@ -31,7 +32,7 @@ def matmul(
     activation: Any = None,
     out_dtype: Any = None,
     requantize: Any = None,
-    fast_math: bool = False,
+    fast_math: Any = False,
     quantize_input: str | None = None,
     slack: Array | float = 0.0,
 ) -> Expected:
@@ -75,9 +76,14 @@ def matmul(
         return _integer_result(_integer_sums(left, right, bias), previous, activation, dtype)
 
     precision = np.finfo(np.float64 if natural == np.float64 else np.float32)
+    split = fast_math == "split" and left.type == right.type == "float32"
+    fast_math = fast_math != "split" and bool(fast_math)
     left, right = _as_used(left, right, fast_math, quantize_input)
     product, size, error = _float_sums(left, right, precision)
     error = error + slack
+    if split:  # a low piece may be flushed to zero, and an infinity has none
+        flushed = 2.0**-126 * (np.abs(left.real) @ (right.real != 0) + (left.real != 0) @ np.abs(right.real))
+        error, slack = error + _SPLIT * size + flushed, np.where(np.isinf(product), np.inf, slack)
     if left.type == right.type == "float8_e4m3fn":
         # Hopper sums runs of 128 such products in about 14 bits; under fast_math, the whole of K.
         runs = max(left.data.shape[-1] / 128, 1) if fast_math else 1

@@ -37,7 +37,7 @@ class Precision(NamedTuple):
 
     @property
     def rounds(self) -> bool:
-        return bool(self.weights or self.fast_math)
+        return bool(self.weights) or self.fast_math is True
 
 
 class Rows(NamedTuple):

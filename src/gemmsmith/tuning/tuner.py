@@ -84,7 +84,7 @@ class Trial:
         self._copies = rig.copies_past_cache(sample.nbytes)
         self._inputs = [self._copy(self._a.array) for _ in range(self._copies)]
         self._weights: dict[Hashable, list[Any]] = {}
-        self.problem = self._pose(self._weights_for(Purpose(self._options.fast_math))[0])
+        self.problem = self._pose(self._weights_for(Purpose(self._options.fast_math is True))[0])
         terms = make_terms(self.problem.epilogue, a.scaling, b.scaling, self._options)
         self._terms = {name: self._copy(term) for name, term in terms.arrays.items()}
         result = self.problem.result
@@ -113,7 +113,7 @@ class Trial:
 
     def prepare(self, candidate: Any) -> tuple[list[Callable[[], None]], str | None]:
         """A call for each copy of the operands, and what is wrong with the answer."""
-        weights = self._weights_for(Purpose(self._options.fast_math, self.rig.kernel(candidate)))
+        weights = self._weights_for(Purpose(self._options.fast_math is True, self.rig.kernel(candidate)))
         plan = self.rig.plan(self._pose(weights[0]), candidate)
         out = self._copy(self._spoiled)  # so that an earlier candidate's answer cannot pass
         calls = [partial(plan, a, b, out, self._terms) for a, b in zip(self._inputs, weights, strict=True)]

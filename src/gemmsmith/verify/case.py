@@ -84,6 +84,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "b_format": (None, *GGUF_TYPES, *VARIATIONS),
     "b_zero": (None, "tensor", "column", "block"),
     "rounding": (None, *ROUNDINGS, *OFFSET_ROUNDINGS),
+    "fast_math": (False, True, "split"),
     "quantize_input": (None, "row", "block"),
 }
 
@@ -132,7 +133,8 @@ class Case:
     rounding: str | None = None  # None does not requantise
     fixed_point: bool = False  # the stage has a multiplier rather than a scale
     bounds: bool = False
-    fast_math: bool = False
+    fast_math: Any = False
+    seven_bits: bool = False  # b lies within 64 of the middle of its range
     quantize_input: str | None = None
     repeated: bool = False  # judge the second such call, which may take a shortcut
     seed: int = 0
@@ -302,10 +304,11 @@ def _legal_operands(case: Case) -> dict[str, Any]:
         "b_zero": b_zero,
         "block": case.block if b_scale == "block" else Case.block,
         "quantize_input": case.quantize_input if case.a in FLOATS and b_scale else None,
-        "fast_math": case.fast_math
-        and case.a not in WIDE
+        "seven_bits": case.seven_bits and case.b in BYTES,
+        "fast_math": case.a not in WIDE
         and case.b not in WIDE
-        and "float" in case.a + case.b,
+        and "float" in case.a + case.b
+        and case.fast_math,
     }
 
 

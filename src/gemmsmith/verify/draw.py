@@ -77,6 +77,8 @@ class Values:
             real = Values(case.but(**{side: "float64", "seed": int(self.random.integers(1 << 30))}))
             return np.asarray(real.data(side, shape) + 1j * real.data(side, shape), name)
         low, high = (-3, 3) if "float" in name else _integer_range(name)
+        if case.seven_bits and side == "b":
+            low, high = low + 64, high - 63
         if case.values in EXTREMES:
             values = np.full(shape, low if case.values.split("_")[side == "b"] == "min" else high)
         elif "float" in name:

@@ -189,7 +189,8 @@ def footings(kernel: Kernel, typed: Case, accepts: Callable[[Case], bool]) -> li
                 ("pitched", "pitched_transposed" if turned else "pitched"),
             ]
             candidates = (
-                typed.but(entry=entry, m=m, n=n, k=k, a_layout=plain, b_layout=b_layout, out_layout=plain)
+                base.but(entry=entry, m=m, n=n, k=k, a_layout=plain, b_layout=b_layout, out_layout=plain)
+                for base in dict.fromkeys((typed, legal(typed.but(seven_bits=True))))
                 for m, n, k in shapes
                 for plain, b_layout in layouts
             )

@@ -47,7 +47,8 @@ def random_case(seed: int, device: str = "cpu") -> Case:
     fields["out"] = family.choice(
         (*BYTES, "int16") if fields["rounding"] else (None, None, *FLOATS, "int32", "int64")
     )
-    for name in ("real_bias", "accumulate", "fixed_point", "bounds", "fast_math"):
+    fields["fast_math"] = _perhaps(family, 0.3, CHOICES["fast_math"]) or False
+    for name in ("real_bias", "accumulate", "fixed_point", "bounds", "seven_bits"):
         fields[name] = family.random() < 0.25
     fields |= {name: _perhaps(family, 0.25, CHOICES[name]) for name in ("residual", "gate")}
     fields["parameters"] = family.random() < 0.5

@@ -28,7 +28,7 @@ def tile_call(shapes, name, *arguments):
         own = tiles + (arguments[0] * 16 + row) * ROW.size
         if name == "tilezero":
             own.store(constant(ROW, 0))
-        elif name == "tileloadd64":
+        elif name in ("tileloadd64", "tileloaddt164"):
             own.store((arguments[1] + row * arguments[2]).load(U8 * width))
         elif name == "tilestored64":
             (arguments[1] + row * arguments[2]).store(own.load(U8 * width))

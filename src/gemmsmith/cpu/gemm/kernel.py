@@ -95,6 +95,8 @@ class Family(NamedTuple):
             capabilities |= {Capability.PACKED_B, Capability.ROWS, Capability.EXPERTS}
             if not isinstance(multiplier, BlockwiseMultiplyAdd):  # a filter has no block scales
                 capabilities |= {Capability.INDIRECT}
+            if layout.seven_bits:  # only packing finds that out
+                capabilities -= {Capability.PLAIN_B}
             requirements = (_contiguous_columns(layout) if method.along_k else _packed_as(layout),)
         if method.shallow:
             capabilities -= {Capability.PLAIN_B, Capability.ROWS, Capability.EXPERTS, Capability.WIDE_SUMS}
@@ -213,6 +215,14 @@ def bfloat16_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     return Family("bf16bf16", multiplier, layout, types, _only(BFLOAT16), arithmetic="bfloat16 products")
 
 
+def split_products(multiplier: Multiplier) -> Family:
+    """float32 as two bfloat16 pieces each, and the three largest of their four products."""
+    single = _only(FLOAT32)
+    types = (Types(Mode.FLOAT, single, single, single, "split"),)
+    layout = PanelLayout(FLOAT32, multiplier.lanes)
+    return Family("f32split", multiplier, layout, types, single, arithmetic="split products")
+
+
 def narrow_layout(lanes: int, bits: int) -> PanelLayout:
     """One 32-bit word per column, which suits dot-product instructions and shifts alike."""
     return PanelLayout(INT8, lanes, 4) if bits == 8 else PanelLayout(UINT4, lanes, 8)
@@ -262,7 +272,7 @@ def exact_products(multiplier: Multiplier, layout: PanelLayout) -> Family:
     weights = _narrow_types(layout)
     types = (Types(Mode.EXACT, BYTES | FLOATS, weights, _only(INT32)),)
     capabilities = frozenset({Capability.ZERO_POINTS, Capability.QUANTIZE_ROWS, Capability.WIDE_SUMS})
-    tag = "s8" if layout.element.bits == 8 else "s8s4"
+    tag = "s8s7" if layout.seven_bits else "s8" if layout.element.bits == 8 else "s8s4"
     return Family(tag, multiplier, layout, types, weights, capabilities, arithmetic="exact")
 
 

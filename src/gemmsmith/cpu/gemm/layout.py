@@ -24,6 +24,7 @@ class PanelLayout(NamedTuple):
     width: int
     group: int = 1
     depth_unit: int = 1  # K is padded with zeros to a multiple of this, and of `group`
+    seven_bits: bool = False  # packing found every stored byte within ±64
 
     @property
     def unit_bytes(self) -> int:
@@ -42,10 +43,12 @@ class PanelLayout(NamedTuple):
         return size | CACHE_LINE if size >= 64 * CACHE_LINE else size
 
     def serves(self, wanted: PanelLayout) -> bool:
-        return self[:3] == wanted[:3] and self.depth_unit % wanted.depth_unit == 0
+        fits = self[:3] == wanted[:3] and self.depth_unit % wanted.depth_unit == 0
+        return fits and self.seven_bits >= wanted.seven_bits
 
     def __str__(self) -> str:
-        return f"{self.element} in panels of {self.width} columns, {self.group} deep"
+        values = f"{self.element}{' within ±64' * self.seven_bits}"
+        return f"{values} in panels of {self.width} columns, {self.group} deep"
 
 
 class Format(NamedTuple):

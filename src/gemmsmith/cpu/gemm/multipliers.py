@@ -50,6 +50,7 @@ class Multiplier:
     a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
+    splits: ClassVar[bool] = False  # staging and widening cut each value in two; see `pieces`
     a_by_lane: ClassVar[bool] = False  # `read_row` holds several units of each row in a register
     in_registers: ClassVar[bool] = True  # its sums are; a matrix unit keeps and stores them itself
     resumes: ClassVar[bool] = (

@@ -43,6 +43,7 @@ from ..compiler.vectors import (
 from .blocks import StagedBlocks
 from .interleave_a import Interleaving
 from .multipliers import Multiplier
+from .pieces import split_row
 from .quantize_a import BlockQuantizer, divisor, magnitude_bits, quantized, scale_for
 from .records import Work, entry_of
 
@@ -71,6 +72,7 @@ class StageA:
     row_sums: bool = False
     subtract_zero: bool = False  # the target is float, and the source has zero points
     interleaving: Interleaving | None = None
+    split: bool = False
     exports: ClassVar[tuple[str, ...]] = ("stage_a",)
 
     def build(self, module: Module) -> None:
@@ -121,7 +123,7 @@ class StageA:
                 with self._vectors(source, count) as (values, offset):
                     (target + (done + position + offset) * size).store(self._converted(values, adjustment))
         if not self.in_blocks:
-            self._pad(work, target)
+            self._end_row(work, target)
 
     def _stage_by_segments(self, work: Work) -> None:
         """Each segment down all the rows, so that a first layer's short runs cost a load and a store."""
@@ -155,12 +157,14 @@ class StageA:
             with when(count < width), each_row() as (source, target):
                 copy(source, target, width, count)
         with loop(0, work.rows) as row:
-            self._pad(work, self._target_row(work, row))
+            self._end_row(work, self._target_row(work, row))
 
-    def _pad(self, work: Work, row_start: Value) -> None:
+    def _end_row(self, work: Work, row_start: Value) -> None:
         size = self.target.itemsize
         padding = max(self.depth_unit * size, 2 * self.isa.vector_bytes * self._reads_back)
         (row_start + work.depth * size).store(constant(U8 * padding, 0))
+        if self.split:
+            split_row(row_start, work.depth)
 
     def _converted(self, values: Value, adjustment: Value | None) -> Value:
         source = self.source

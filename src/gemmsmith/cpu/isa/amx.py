@@ -28,6 +28,7 @@ from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel
 from ..gemm.layout import Format, PanelLayout
 from ..gemm.multipliers import Multiplier
+from ..gemm.pieces import HALF
 from ..gemm.prefetcher import prefetch_elementwise
 from ..gemm.records import entry_of
 from ..gemm.tile import Sums, Tile
@@ -37,7 +38,7 @@ from .avx512 import AVX512_BF16
 AMX = replace(AVX512_BF16, name="amx", features=(*AVX512_BF16.features, "amx-tile", "amx-int8", "amx-bf16"))
 
 _ROWS, _ROW_BYTES = 16, 64
-_INSTRUCTIONS = {INT8: "tdpbssd", UINT8: "tdpbusd", BFLOAT16: "tdpbf16ps"}
+_INSTRUCTIONS = {INT8: "tdpbssd", UINT8: "tdpbusd", BFLOAT16: "tdpbf16ps", FLOAT32: "tdpbf16ps"}
 
 
 def tile_call(name: str, *arguments: int | Value) -> None:
@@ -114,11 +115,7 @@ class TileProducts(Multiplier):
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
-        a_stride, sums_stride, dense = (
-            job.scratch.staged_stride,
-            job.scratch.sums_stride,
-            constant(I64, _ROW_BYTES),
-        )
+        a_stride, sums_stride = job.scratch.staged_stride, job.scratch.sums_stride
         places = {
             row * vectors + vector: tile.sums + sums_stride * (row * _ROWS) + vector * _ROW_BYTES
             for row in range(heights)
@@ -149,24 +146,45 @@ class TileProducts(Multiplier):
 
         def multiply_step(k: Value) -> None:
             prefetch()
-            for vector in range(vectors):
-                b = 6 + vector % 2
-                # The hint keeps B, which is not read again soon, from pushing A out of L1.
-                tile_call("tileloaddt164", b, tile.b(vector, k), dense)
-                for row in range(heights):
-                    if vector == 0:
-                        tile_call(
-                            "tileloadd64",
-                            4 + row,
-                            tile.a(0) + a_stride * (row * _ROWS) + k * self.a.itemsize,
-                            a_stride,
-                        )
-                    tile_call(_INSTRUCTIONS[self.a], row * vectors + vector, 4 + row, b)
+            self.multiply_step(tile, k, a_stride)
 
         tile.along_k(self.depth, 1, multiply_step)
         for number, place in places.items():
             tile_call("tilestored64", number, place, sums_stride)
         return []
+
+    def multiply_step(self, tile: Tile, k: Value, a_stride: Value) -> None:
+        self.multiply_tiles(tile, tile.a(0) + k * self.a.itemsize, a_stride, k)
+
+    def multiply_tiles(self, tile: Tile, a: Value | None, a_stride: Value, k: Value | None) -> None:
+        """A from the address `a`, by B from `k` on. None keeps what the registers hold."""
+        for vector in range(tile.vectors):
+            b = 6 + vector % 2
+            if k is not None:  # the hint keeps B, which is not read again soon, from pushing A out of L1
+                tile_call("tileloaddt164", b, tile.b(vector, k), constant(I64, _ROW_BYTES))
+            for row in range(tile.rows // _ROWS):
+                if vector == 0 and a is not None:
+                    tile_call("tileloadd64", 4 + row, a + a_stride * (row * _ROWS), a_stride)
+                tile_call(_INSTRUCTIONS[self.a], row * tile.vectors + vector, 4 + row, b)
+
+
+@dataclass(frozen=True)
+class SplitProducts(TileProducts):
+    """High by low, high by high, then low by high, so that each keeps one operand of the last."""
+
+    splits: ClassVar[bool] = True
+
+    def expansion(self, weights: Format) -> Format:
+        return Format(self.native._replace(depth_unit=self.depth), self.b)
+
+    def widening_cycles(self, weights: Format) -> float:
+        return 0.0 if weights.layout.depth_unit == self.depth else 100.0  # for a whole tile of each piece
+
+    def multiply_step(self, tile: Tile, k: Value, a_stride: Value) -> None:
+        high = tile.a(0) + k * self.a.itemsize
+        self.multiply_tiles(tile, high, a_stride, k + HALF)
+        self.multiply_tiles(tile, None, a_stride, k)
+        self.multiply_tiles(tile, high + _ROW_BYTES, a_stride, None)
 
 
 def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
@@ -178,3 +196,5 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     # Unlike an integer, a float read from the next panel could be NaN, so K is padded to a whole tile.
     layout = halves.native._replace(depth_unit=halves.depth)
     yield from rows.bfloat16_products(halves, layout).kernels({"interleaved": [(32, 2)], "gemv": [(16, 4)]})
+    pieces = SplitProducts(AMX, FLOAT32, FLOAT32, FLOAT32, depth=2 * HALF, cycles=3.6)
+    yield from rows.split_products(pieces).kernels({"interleaved": [(32, 2)]})

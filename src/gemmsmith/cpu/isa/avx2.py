@@ -10,7 +10,7 @@ from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel, Tiles
 from ..gemm.pairs import CrossedPairs, PairProducts
 from ..host.machine import Cpu
-from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
+from .x86 import X86, ByteBlocks, NibbleBlocks, SevenBitProducts, VnniBlocks, WordProducts, vpmaddwd
 
 AVX2 = X86(
     "avx2",
@@ -65,6 +65,10 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     )
     crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if cpu.is_zen else 0.62, vpmaddwd(256))
     yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
+    seven = SevenBitProducts(AVX2, INT32, UINT8, INT8, depth=4, cycles=0.9)
+    yield from rows.exact_products(seven, octets._replace(seven_bits=True)).kernels(
+        {"hybrid": [(5, 2), (3, 3)], "gemv": [(1, 6)]}
+    )
     yield from rows.exact_products(pairs, nibbles).kernels({"interleaved": [(6, 2)], "gemv": [(2, 3)]})
     for layout in (octets, nibbles):
         yield from rows.quantized_weights(single, layout).kernels(

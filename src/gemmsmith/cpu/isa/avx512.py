@@ -13,7 +13,7 @@ from ..gemm.layout import PanelLayout
 from ..gemm.pairs import PairProducts
 from ..host.machine import Cpu
 from .avx2 import AVX2
-from .x86 import X86, ByteBlocks, NibbleBlocks, VnniBlocks, WordProducts, vpmaddwd
+from .x86 import X86, ByteBlocks, NibbleBlocks, SevenBitProducts, VnniBlocks, WordProducts, vpmaddwd
 
 _NEAREST, _CURRENT_ROUNDING = 8, 4
 
@@ -96,6 +96,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
         yield from rows.quantized_weights(rows.blockwise_multiply_add(AVX512, cycles), layout).kernels(
             {"gemv": [(1, 4)]}
         )
+    seven = SevenBitProducts(AVX512, INT32, UINT8, INT8, depth=4, cycles=cycles + 1.0)
+    yield from rows.exact_products(seven, octets._replace(seven_bits=True)).kernels({"hybrid": [(6, 4)]})
     yield from rows.block_products(ByteBlocks(AVX512, FLOAT32, INT8, INT8, 4, cycles + 1.7), octets).kernels(
         _BLOCKS
     )

@@ -131,6 +131,15 @@ class WordProducts(DotProducts):
 
 
 @dataclass(frozen=True)
+class SevenBitProducts(WordProducts):
+    """vpmaddubsw, for weights within ±64: two of them times 255 cannot saturate."""
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        pairs = _multiply_bytes(a, b)
+        return self.isa.pin(total + _multiply_pairs(pairs, constant(pairs.type, 1)))
+
+
+@dataclass(frozen=True)
 class _X86Blocks(BlockProducts):
     def zero_point_term(self, negated_sum: Value, zeros: Value) -> Value:
         return _multiply_pairs(negated_sum, zeros & 0xFFFF)

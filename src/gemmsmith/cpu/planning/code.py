@@ -15,6 +15,7 @@ from ..gemm.expand_blocks import ExpandBlocks
 from ..gemm.kernel import CpuKernel
 from ..gemm.output import Output, Source
 from ..gemm.pack_b import ExpandB, PackB
+from ..gemm.pieces import SplitB
 from ..gemm.shallow import Shallow
 from ..gemm.stage_a import StageA
 from ..gemm.strip import Strip
@@ -76,12 +77,15 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         row_sums=chosen.row_sums,
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
         interleaving=multiplier.a_interleaving,
+        split=multiplier.splits,
     )
     b = problem.b
     pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
     expander: jit.Generator = ExpandB(multiplier, chosen.weights)
     if isinstance(multiplier, BlockProducts):
         expander = ExpandBlocks(multiplier, chosen.weights)
+    elif multiplier.splits:
+        expander = SplitB(isa)
     return Generators(
         multiply,
         None if chosen.fused else output,

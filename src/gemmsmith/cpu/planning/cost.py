@@ -25,6 +25,7 @@ _SHALLOW_TASK, _SHALLOW_TILE = 1000, 8  # the first leaves small products to cod
 _FEW_ROWS, _DECODED_ROWS = 64, 8
 # Where cores share a row of the result, their prefetchers take each other's lines. A longer K hides that.
 _SHARED_ROW, _SHALLOW = 120, 192
+_SPLITTING = 0.2  # cycles to cut an element of A into pieces
 _PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
 # Cycles per element of an A whose rows are not contiguous.
 _GATHERING = {"columns": 0.5, "strided": 1.2, "ordered": 1.5}
@@ -155,6 +156,7 @@ class Cost:
             per_row += 4 + ceil_div(columns * 4, vector_bytes) * self._finishing_cycles()
         if self._route.stage_a:
             per_element = _GATHERING.get(placement_of_a(problem), 2.0 * multiplier.a.itemsize / vector_bytes)
+            per_element += _SPLITTING * multiplier.splits
             per_row += 20 * self._route.segments + problem.k * (
                 per_element + 0.6 * bool(problem.quantize_input)
             )

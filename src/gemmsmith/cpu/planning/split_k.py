@@ -107,6 +107,7 @@ def split_k(problem: Problem, most_parts: int) -> SplitK:
         out=by_row(problem.out),
         terms={name: by_row(term) for name, term in problem.terms.items()},
         fast_math=False,
+        split=False,
         mirrored=False,
     )
     return SplitK(multiplying, adding, count * depth - problem.k)

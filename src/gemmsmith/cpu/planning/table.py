@@ -100,7 +100,7 @@ class CpuTable:
         return schedules[kernel]
 
     def arithmetic(self, problem: Problem, able: Sequence[Kernel]) -> str:
-        if problem.packed and not problem.block:
+        if problem.packed and not (problem.block or problem.split):
             return able[0].arithmetic  # whatever the rows, so that a layer's bits do not depend on them
         if all(kernel.arithmetic == able[0].arithmetic for kernel in able):
             return able[0].arithmetic
@@ -127,7 +127,11 @@ class CpuTable:
 
         if isinstance(named, CpuKernel) and suits(named):
             return named
-        homes = [kernel for kernel in self._kernels if kernel.automatic and suits(kernel)]
+        homes = [
+            kernel
+            for kernel in self._kernels
+            if kernel.automatic and not kernel.multiplier.splits and suits(kernel)
+        ]
         panels = next(kernel for kernel in homes if not kernel.method.along_k)
         if problem is None and 4 * columns <= panels.layout.width <= depth // 4:
             # Most of a panel would be padding, so keep each column whole and run along it.

@@ -139,7 +139,7 @@ class _Binding:
 
     def _follow(self, graph: CompiledGraph, inputs: Sequence[Any]) -> dict[int, Weight]:
         former, calls, weights = self._bound, self._calls, {}
-        rounded = bool(graph.settings.weights or graph.settings.fast_math)
+        rounded = bool(graph.settings.weights) or graph.settings.fast_math is True
         # A parameter whose storage is gone may be another model's, which only has the same id.
         freed = {index for index, weight in former.weights.items() if weight() is None}
         for index in graph.paths:
