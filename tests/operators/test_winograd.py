@@ -7,6 +7,7 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import reference
+from gemmsmith.cpu.runtime.program import Program
 from tests.support import assert_right, assert_same_bits
 
 KERNELS = [kernel.name for kernel in gs.kernels() if "winograd" in kernel.name]
@@ -59,3 +60,20 @@ def test_it_runs_only_if_allowed_and_faster_and_only_then_takes_memory(rng):
     saved = pickle.dumps(layer)
     assert len(saved) < 1.1 * w.nbytes
     assert_same_bits(pickle.loads(saved)(x), result)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_small_image_on_many_threads_takes_three_steps_and_keeps_its_bits(
+    kernel, threads, rng, monkeypatch
+):
+    x, w = (
+        rng.standard_normal((1, 13, 10, 250), np.float32),
+        rng.standard_normal((3, 3, 250, 203), np.float32),
+    )
+    layer, steps, add = gs.Conv2d(w, padding=1, winograd=True, kernel=kernel), [], Program.add
+    threads(1)
+    alone = layer(x)
+    monkeypatch.setattr(Program, "add", lambda program, step: (steps.append(step), add(program, step)))
+    threads(32)
+    assert_same_bits(layer(x), alone)
+    assert len(steps) == 3

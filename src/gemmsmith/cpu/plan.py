@@ -48,10 +48,8 @@ class CpuPlan:
                 add_routed_product(program, table, problem, inner, kernel)
             elif not problem.empty and isinstance(kernel, CpuKernel):
                 add_product(program, table, problem, inner, kernel)
-            elif not problem.empty and isinstance(kernel, SmallKernel):
+            elif not problem.empty and isinstance(kernel, SmallKernel | WindowKernel):
                 kernel.add(program, problem, inner)
-            elif not problem.empty and isinstance(kernel, WindowKernel):
-                program.add(kernel.step(problem, inner, threads.count))
         self._executable = Executable(program, scope, problem.result.shape)
         self._packed, self._dtype = problem.packed, problem.result.dtype
         # The format of a plain b whose parameters are packed at each call.

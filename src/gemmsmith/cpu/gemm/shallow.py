@@ -84,9 +84,21 @@ class Shallow:
             targets = [entry_of(work.out_rows, top + row) for row in range(self.rows)]
             for row, each, result in sorted(results, key=lambda entry: -entry[0]):
                 finisher.store(each, targets[row], result)
-            for target in targets:
-                for line in range(0, vectors * lanes * size, CACHE_LINE):
-                    (target + (work.job.prefetch.out_distance + tile.column * size) + line).prefetch(2)
+            self._prefetch_next_strip(tile, targets)
+
+    def _prefetch_next_strip(self, tile: Tile, targets: list[Value]) -> None:
+        """Its lines of the result, and of a residual or a gate."""
+        work, job, size = tile.work, tile.work.job, self.output.epilogue.result.itemsize
+        runs = [(target + (job.prefetch.out_distance + tile.column * size), size) for target in targets]
+        for name, source in self.output.terms:
+            if source.by_row and not source.by_batch and source.columns == "contiguous":
+                term, size = job.term(name), source.dtype.itemsize
+                first = work.row + tile.first_row + job.blocks.strip_rows
+                start = term.start + first * term.rows.stride + tile.column * size
+                runs += [(start + term.rows.stride * row, size) for row in range(self.rows)]
+        for start, size in runs:
+            for line in range(0, tile.vectors * self.multiplier.lanes * size, CACHE_LINE):
+                (start + line).prefetch(2)
 
 
 def _joined(sums: Sums, row: int, first: int, count: int) -> Value:

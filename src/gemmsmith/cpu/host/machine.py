@@ -30,6 +30,11 @@ class Cpu:
     def is_zen(self) -> bool:
         return self.name.startswith("znver")
 
+    @property
+    def near_l3(self) -> bool:
+        """Intel's servers have a slow L3 behind a large L2. Other cores can stream from L3 at speed."""
+        return self.is_zen or self.caches.l2 // self.threads_per_core < 1 << 20
+
 
 def detect() -> Cpu:
     with fork.lock:  # llvmlite holds a lock of its own during each call

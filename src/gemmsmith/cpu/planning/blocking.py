@@ -33,8 +33,7 @@ class Blocking:
     def __init__(self, cpu: Cpu, problem: Problem, kernel: CpuKernel, chosen: Route | None = None) -> None:
         self.problem, self.kernel, self.route = problem, kernel, chosen or route(problem, kernel)
         self.caches = cpu.caches._replace(l2=cpu.caches.l2 // cpu.threads_per_core)
-        # Intel's servers have a slow L3 behind a large L2. Other cores can stream from L3 at speed.
-        self.near_l3 = cpu.is_zen or self.caches.l2 < 1 << 20
+        self.near_l3 = cpu.near_l3
         self.is_zen = cpu.is_zen
         self.mr, self.nr = kernel.tile[:2]
         self.kc = self._cut_depth()

@@ -41,7 +41,7 @@ def add_convolution(
         if isinstance(kernel, WindowKernel):
             assert isinstance(storage, Arranged)
             places = {**places, "b": program.constant(storage.data)}
-            program.add(kernel.step(problem, places, program.threads.count))
+            kernel.add(program, problem, places)
             return kernel
         assert isinstance(kernel, CpuKernel) and isinstance(storage, Panels)
         arrays = {"b": storage.data, "column_sums": storage.column_sums, "parameters": storage.parameters}

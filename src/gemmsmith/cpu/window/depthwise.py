@@ -6,6 +6,7 @@ A tile of output pixels keeps its sums in registers, and each input pixel is loa
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ from ..compiler.ir import (
 from ..compiler.isa import Isa
 from ..compiler.vectors import convert, load_lanes, storage_type
 from ..planning.cost import CLOCK
-from ..runtime.program import Step
+from ..runtime.program import Program, Step
 from .pixels import Grid, Place, useful_threads
 from .rows import CAPABILITIES, EVEN_LINES, Arranged, WindowKernel
 from .tiles import Finishing, Inputs, Job, Outputs, fill_padding
@@ -245,13 +246,18 @@ class Depthwise(WindowKernel):
     def _cycles(self, problem: Problem) -> float:
         lanes = self._lanes(problem)
         vectors = ceil_div(problem.batches, lanes.groups) * lanes.vectors
-        return top(problem.m) * vectors * (problem.k * max(self.cycles, 0.7) + 8)
+        assert problem.window
+        # The input was left in the cache of whichever core made it.
+        fetching = (
+            min(math.prod(problem.window.stride), problem.k) * problem.a.dtype.itemsize * lanes.count / 8
+        )
+        return top(problem.m) * vectors * (problem.k * max(self.cycles, 0.7) + 8 + fetching)
 
     def estimate(self, problem: Problem, threads: int) -> float:
         cycles = self._cycles(problem)
         return cycles / useful_threads(cycles, threads) / CLOCK
 
-    def step(self, problem: Problem, places: Mapping[str, Any], threads: int) -> Step:
+    def add(self, program: Program, problem: Problem, places: Mapping[str, Any]) -> None:
         window, lanes, roomy = problem.window, self._lanes(problem), self.isa.registers > 16
         assert window and problem.image
         (height, width), most = window.taps, _MOST_UNROLLED // lanes.inputs
@@ -278,10 +284,13 @@ class Depthwise(WindowKernel):
         )
         grid = Grid.over(problem.image.shape[0], window.output, generator.tile)
         cycles = self._cycles(problem)
-        shares, tasks, used = grid.share_out(ceil_div(problem.batches, lanes.groups), cycles, threads)
-        return Step(
-            jit.load(generator), Job.encode(problem, shares, places), tasks, used, cycles / used / CLOCK
+        units, unit_bytes = (
+            ceil_div(problem.batches, lanes.groups),
+            lanes.columns * problem.out.dtype.itemsize,
         )
+        shares, tasks, threads = grid.share_out(units, unit_bytes, cycles, program.threads.count)
+        job = Job.encode(problem, shares, places)
+        program.add(Step(jit.load(generator), job, tasks, threads, cycles / threads / CLOCK))
 
 
 def depthwise_kernels(float_isa: Isa, integer_isa: Isa, cycles: float) -> Iterator[Depthwise]:

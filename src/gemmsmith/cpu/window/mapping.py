@@ -172,7 +172,8 @@ def add_mapping(
     _, out = specs
     grid = Grid.over(out.shape[0], window.output)
     vectors = ceil_div(out.shape[3], generator.isa.lanes(FLOAT32))
-    cycles = top(grid.tiles) * (top(vectors) * (2 * top(reads) + 4) + 20)
-    shares, tasks, threads = grid.share_out(vectors, cycles, program.threads.count)
+    cycles = top(grid.tiles) * (top(vectors) * (5 * top(reads) + 4) + 20)
+    unit_bytes = generator.isa.lanes(FLOAT32) * out.dtype.itemsize
+    shares, tasks, threads = grid.share_out(vectors, unit_bytes, cycles, program.threads.count)
     job = Job.encode(window, specs, (places["x"], places["out"]), shares, levels, [own])
     program.add(Step(jit.load(generator), job, tasks, threads, cycles / threads / CLOCK))

@@ -14,7 +14,8 @@ from ...core.sizes import Int, ceil_div, largest, smallest
 from ..compiler.ir import PTR, Contents, Field, Nested, Record, Value, loop, maximum, minimum, when
 from ..gemm.records import Extent
 
-_LEAST_PER_THREAD = 4000  # cycles of work that repay another thread
+_SHORTEST_PIECE, _LONG_PIECE = 256, 1024  # bytes of a pixel
+_LEAST_PER_THREAD = 3000  # cycles of work that repay another thread
 _BALANCED_TASK = 40_000  # cycles; tasks of this size let a thread that is late or slow give work away
 _LONGEST_TASK = 100_000_000  # so that Ctrl-C is noticed between tasks
 
@@ -120,19 +121,24 @@ class Grid(NamedTuple):
             unit_tasks=unit_tasks,
         )
 
-    def share_out(self, units: Int, cycles: float, threads: int) -> tuple[Contents, Int, int]:
+    def share_out(
+        self, units: Int, unit_bytes: int, cycles: float, threads: int
+    ) -> tuple[Contents, Int, int]:
         """The `Shares` of work that takes `cycles` alone, and the numbers of its tasks and threads.
 
         Pixels are shared out before channels, as a product's rows are, so that they stay in one core's cache.
+        Cores that each write a short piece of the same pixels take each other's cache lines.
         """
         threads = useful_threads(cycles, threads)
         balancing = min(4, int(cycles / threads / _BALANCED_TASK)) if threads > 1 else 1
         wanted = threads * max(1, balancing, int(cycles / threads / _LONGEST_TASK))
-        if top(self.tiles) >= 4 * threads:
-            tile_tasks, unit_tasks = smallest(wanted, self.tiles), 1
+        pixel_bytes = top(units) * unit_bytes
+        if top(self.tiles) < 4 * threads and pixel_bytes >= threads * _LONG_PIECE:
+            unit_tasks = threads
         else:
-            unit_tasks = largest(smallest(wanted, units), 1)
-            tile_tasks = smallest(ceil_div(wanted, unit_tasks), self.tiles)
+            unit_tasks = smallest(wanted // largest(self.tiles, 1), pixel_bytes // _SHORTEST_PIECE)
+        unit_tasks = largest(smallest(unit_tasks, units), 1)
+        tile_tasks = smallest(ceil_div(wanted, unit_tasks), self.tiles)
         return self.shares(tile_tasks, units, unit_tasks), tile_tasks * unit_tasks, threads
 
 

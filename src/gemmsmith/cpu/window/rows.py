@@ -15,7 +15,7 @@ from ...core.problem import Problem
 from ...core.quantized import Operand
 from ..compiler.isa import Isa
 from ..host.memory import zeroed_for_weights
-from ..runtime.program import Step
+from ..runtime.program import Program
 from .tiles import has_even_lines
 
 CAPABILITIES = FORMULA | {Capability.PACKED_B, Capability.INDIRECT}
@@ -50,5 +50,5 @@ class WindowKernel(FilterKernel):
         """Seconds."""
         raise NotImplementedError
 
-    def step(self, problem: Problem, places: Mapping[str, Any], threads: int) -> Step:
+    def add(self, program: Program, problem: Problem, places: Mapping[str, Any]) -> None:
         raise NotImplementedError

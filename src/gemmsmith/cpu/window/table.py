@@ -34,7 +34,7 @@ class WholeTable:
             *products.kernels(),
             *small_kernels(products.cpu, isa),
             *depthwise_kernels(isa, integer_isa, cycles),
-            *winograd_kernels(isa, cycles),
+            *winograd_kernels(isa, cycles, products.cpu.near_l3),
         )
 
     def kernels(self) -> Sequence[Kernel]:

@@ -81,7 +81,7 @@ def _add_transposition(
     grid = Grid.over(x.shape[0], window.output, (1, generator.side))
     units = ceil_div(x.shape[3], generator.side)
     cycles = top(grid.tiles) * top(units) * generator.side * 8
-    shares, tasks, threads = grid.share_out(units, cycles, program.threads.count)
+    shares, tasks, threads = grid.share_out(units, generator.side * size, cycles, program.threads.count)
     job = Job.encode(window, (x, out), places, shares, Levels(), [])
     program.add(Step(jit.load(generator), job, tasks, threads, cycles / threads / CLOCK))
 

@@ -14,22 +14,26 @@ from ...core.problem import Problem
 from ...core.quantized import Operand
 from ...core.rules import Mode
 from ...core.scope import top
-from ...core.sizes import ceil_div, round_up, smallest
+from ...core.sizes import Int, ceil_div, round_up, smallest
 from ..compiler import jit
+from ..compiler.ir import Contents
 from ..compiler.isa import Isa
 from ..host.memory import CACHE_LINE
 from ..planning.cost import CLOCK
-from ..runtime.program import Step
+from ..runtime.program import Program, Step
 from . import tiles
 from .pixels import Grid, useful_threads
 from .rows import CAPABILITIES, EVEN_LINES, Arranged, WindowKernel
 from .tiles import Finishing
 from .transforms import F2, F4, Transform
-from .winograd_code import INPUTS_BUDGET, KC, Job, Multiply, Task, TransformInputs
+from .winograd_code import INPUTS_BUDGET, KC, Job, Multiply, Tasks, TransformInputs
 
 _MOST_CHANNELS = 8192  # so that a block fits scratch
 _MOST_TILES = 30  # in a block, whose inputs and products should stay in L2
-_BYTES_PER_CYCLE = 8  # of weights, from L3
+_MOST_SHARED = 8 << 20  # bytes of transformed inputs and products that steps may hand on
+# Cycles for one vector at one position: to transform it, and to fetch it from another core.
+_TRANSFORMING, _HANDING_ON = 5, 12
+_STEP = 6000  # cycles
 
 
 class _Split(NamedTuple):
@@ -38,12 +42,13 @@ class _Split(NamedTuple):
     rows: int  # of a register tile
     vectors: int
     most_tiles: int  # in a block
-    regions: int  # the number of blocks is a multiple of this
+    regions: int  # the number of blocks is a multiple of this; 0 stands for three steps
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Winograd(WindowKernel):
     transform: Transform
+    bytes_per_cycle: float  # of weights, which in a network come from L3 or memory
 
     def arrangement(self, problem: Problem) -> Hashable:
         return self.name
@@ -81,49 +86,90 @@ class Winograd(WindowKernel):
             count * positions * depth * ceil_div(problem.n, lanes) * self.cycles, threads
         )
 
-        def split(rows: int, vectors: int, regions: int) -> _Split:
-            blocks = min(round_up(ceil_div(count, most_tiles), regions), count)
-            height, spans = ceil_div(count, blocks), ceil_div(problem.n, vectors * lanes)
+        channels, columns = depth // lanes, ceil_div(problem.n, lanes)
+
+        def multiplying(height: int, rows: int, vectors: int) -> float:
+            """One position and span."""
             strips = ceil_div(height, rows)
             # For one channel: the multiplications, their latency, the loads, and the weights' way from L3.
-            loads = (height + strips * vectors) * 0.6
-            busy = max(height * vectors * self.cycles, 4 * strips, loads)
-            fetching = vectors * self.isa.vector_bytes / _BYTES_PER_CYCLE
-            task = positions * (
-                depth * (max(busy, fetching) + 0.3 * min(busy, fetching)) + height * vectors * 5
-            )
+            busy = max(height * vectors * self.cycles, 4 * strips, (height + strips * vectors) * 0.6)
+            fetching = vectors * self.isa.vector_bytes / self.bytes_per_cycle
+            return depth * (max(busy, fetching) + 0.3 * min(busy, fetching))
+
+        def in_one_step(rows: int, vectors: int, regions: int) -> _Split:
+            blocks = min(round_up(ceil_div(count, most_tiles), regions), count)
+            height, spans = ceil_div(count, blocks), ceil_div(columns, vectors)
             tasks = ceil_div(blocks * spans, threads)
+            task = multiplying(height, rows, vectors) + height * vectors * _TRANSFORMING
             transforms = ceil_div(tasks, spans) + bool(tasks % spans and spans % tasks)
-            cycles = tasks * task + transforms * positions * height * depth // lanes * 5
+            cycles = positions * (tasks * task + transforms * height * channels * _TRANSFORMING)
+            # Threads that share tiles each fetch those pixels from the others.
+            cycles += (regions < threads) * height * self.transform.outputs**2 * channels * _HANDING_ON
             return _Split(cycles, threads, rows, vectors, most_tiles, regions)
 
+        def in_three_steps(rows: int, vectors: int) -> _Split:
+            tasks = ceil_div(positions * ceil_div(columns, vectors), threads)
+            around = count * positions * (channels + columns) * (_TRANSFORMING + _HANDING_ON) / threads
+            cycles = tasks * multiplying(count, rows, vectors) + around + 2 * _STEP
+            return _Split(cycles, threads, rows, vectors, count, 0)
+
         regions = [parts for parts in range(1, threads + 1) if threads % parts == 0]
-        return min(split(*tile, parts) for tile in self._register_tiles() for parts in regions)
+        splits = [in_one_step(*tile, parts) for tile in self._register_tiles() for parts in regions]
+        if count * positions * (channels + columns) * self.isa.vector_bytes <= _MOST_SHARED:
+            splits += [in_three_steps(*tile) for tile in self._register_tiles()]
+        return min(splits)
 
     def estimate(self, problem: Problem, threads: int) -> float:
         return self._split(problem, threads).cycles / CLOCK
 
-    def step(self, problem: Problem, places: Mapping[str, Any], threads: int) -> Step:
-        split, grid, lanes = self._split(problem, threads), self._grid(problem), self.isa.lanes(FLOAT32)
-        blocks = smallest(round_up(ceil_div(grid.tiles, split.most_tiles), split.regions), grid.tiles)
-        height = smallest(ceil_div(grid.tiles, blocks), split.most_tiles)
+    def add(self, program: Program, problem: Problem, places: Mapping[str, Any]) -> None:
+        split, grid = self._split(problem, program.threads.count), self._grid(problem)
+        lanes, positions = self.isa.lanes(FLOAT32), self.transform.inputs**2
         spans, depth = ceil_div(problem.n, split.vectors * lanes), round_up(problem.k // 9, lanes)
-        job = Job.of(
-            common=tiles.Job.encode(problem, grid.shares(blocks, spans, spans), places),
-            **jit.load(TransformInputs(self.isa, self.transform, problem.a.dtype)),
-            **jit.load(Multiply(self.isa, split.rows, split.vectors)),
-            depth=depth,
-            block_stride=height * KC * 4,
-            # Odd numbers of lines, so that a tile's positions fall in different cache sets.
-            input_stride=ceil_div(depth, KC) * height * KC * 4 + CACHE_LINE,
-            product_stride=round_up(height * split.vectors * lanes * 4, 2 * CACHE_LINE) + CACHE_LINE,
-            vectors=split.vectors,
-        )
-        code = jit.load(Task(self.isa, self.transform, problem.n % lanes != 0, Finishing.of(problem)))
-        return Step(code, job, blocks * spans, split.threads, split.cycles / CLOCK)
+        blocks: Int = 1
+        if split.regions:
+            blocks = smallest(round_up(ceil_div(grid.tiles, split.most_tiles), split.regions), grid.tiles)
+        height = smallest(ceil_div(grid.tiles, blocks), split.most_tiles)
+        tile_stride = (1 if split.regions else spans) * split.vectors * lanes * 4
+        # Odd numbers of lines, so that a tile's positions fall in different cache sets.
+        input_stride = ceil_div(depth, KC) * height * KC * 4 + CACHE_LINE
+        product_stride = round_up(height * tile_stride, 2 * CACHE_LINE) + CACHE_LINE
+        code = jit.load(Tasks(self.isa, self.transform, problem.n % lanes != 0, Finishing.of(problem)))
+
+        def add_step(task: str, shares: Contents, tasks: Int, threads: int, *rooms: Any) -> None:
+            job = Job.of(
+                common=tiles.Job.encode(problem, shares, places),
+                **jit.load(TransformInputs(self.isa, self.transform, problem.a.dtype)),
+                **jit.load(Multiply(self.isa, split.rows, split.vectors)),
+                depth=depth,
+                block_stride=height * KC * 4,
+                input_stride=input_stride,
+                product_stride=product_stride,
+                product_tile_stride=tile_stride,
+                panel_stride=positions * depth * self.isa.vector_bytes,
+                vectors=split.vectors,
+                inputs=rooms[0],
+                products=rooms[1],
+            )
+            seconds = split.cycles / CLOCK / (1 if split.regions else 3)
+            program.add(Step({"begin": code["begin"], "task": code[task]}, job, tasks, threads, seconds))
+
+        if split.regions:
+            add_step("task", grid.shares(blocks, spans, spans), blocks * spans, split.threads, 0, 0)
+            return
+        rooms = [program.reserve(positions * stride) for stride in (input_stride, product_stride)]
+
+        def transforming(vectors: int) -> tuple[Contents, Int, int]:
+            cycles = top(grid.tiles) * positions * vectors * (_TRANSFORMING + _HANDING_ON)
+            return grid.share_out(vectors, self.isa.vector_bytes, cycles, split.threads)
+
+        add_step("inputs_task", *transforming(depth // lanes), *rooms)
+        add_step("products_task", grid.shares(1, spans, spans), positions * spans, split.threads, *rooms)
+        add_step("outputs_task", *transforming(ceil_div(problem.n, lanes)), *rooms)
+        program.release(rooms[0])
 
 
-def winograd_kernels(isa: Isa, cycles: float) -> Iterator[Winograd]:
+def winograd_kernels(isa: Isa, cycles: float, near_l3: bool) -> Iterator[Winograd]:
     for transform in (F4, F2):
         name = f"{isa.name}_winograd_f32_{transform.outputs}x{transform.outputs}"
         yield Winograd(
@@ -136,6 +182,7 @@ def winograd_kernels(isa: Isa, cycles: float) -> Iterator[Winograd]:
             isa=isa,
             cycles=cycles,
             transform=transform,
+            bytes_per_cycle=8 if near_l3 else 4.5,
         )
 
 

@@ -1,16 +1,20 @@
-"""Winograd's 3×3 convolution as one step. A task takes a block of tiles through one span of columns:
+"""Winograd's 3×3 convolution. As one step, a task takes a block of tiles through one span of columns:
 
 transform the tiles' inputs               unless this thread's last task did
 for each position in a tile               multiply tiles × channels by channels × span
 transform the products, and finish them
 
-So the transformed inputs and their products never leave the thread's own cache.
+So the transformed inputs and their products never leave the thread's own cache. But a small image has too
+few tiles for many threads, which would each transform them all or read all the filters. There the three
+lines are steps of their own, and the second shares out the positions.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -21,6 +25,7 @@ from ..compiler.ir import (
     PTR,
     VOID,
     Field,
+    Function,
     Module,
     Nested,
     Record,
@@ -50,7 +55,7 @@ INPUTS_BUDGET = 12 << 20
 
 
 class Job(Record):
-    """In scratch, inputs lie as [position][block of KC][tile][KC], products as [position][tile][span]."""
+    """Inputs lie as [position][block of KC][tile][KC], and products as [position][tile][column]."""
 
     fixed = True
     common = Nested(tiles.Job)
@@ -60,7 +65,11 @@ class Job(Record):
     block_stride = Field()
     input_stride = Field()  # between positions
     product_stride = Field()
+    product_tile_stride = Field()
+    panel_stride = Field()
     vectors = Field()  # in a span
+    inputs = Field(PTR)  # in the arena, if steps hand them on; otherwise they are in scratch
+    products = Field(PTR)
 
 
 @dataclass(frozen=True)
@@ -73,8 +82,11 @@ class TransformInputs:
     def build(self, module: Module) -> None:
         size, lanes = self.transform.inputs, self.isa.lanes(FLOAT32)
         inputs = Inputs(range(size), range(size))
-        with module.function("transform_inputs", PTR, PTR, I64, I64, exported=True) as function:
-            job, (scratch, first, stop) = Job(function.arguments[0], hoisted=True), function.arguments[1:]
+        with module.function(
+            "transform_inputs", PTR, PTR, PTR, I64, I64, I64, I64, exported=True
+        ) as function:
+            job = Job(function.arguments[0], hoisted=True)
+            padding, transformed, first, stop, first_channel, stop_channel = function.arguments[1:]
             image, table = job.common.image, stack(inputs.table_bytes)
 
             def transform(tile: Value, channel: Value, live: Value | None) -> None:
@@ -83,7 +95,7 @@ class TransformInputs:
                     stored = load_lanes(self.isa, address, storage_type(self.a) * lanes, live)
                     return convert(self.isa, stored, self.a, FLOAT32)
 
-                block = scratch + _INPUTS_AT + round_down(channel, KC) // KC * job.block_stride
+                block = transformed + round_down(channel, KC) // KC * job.block_stride
                 target = block + (tile * KC + (channel & (KC - 1))) * 4
                 stride = job.address_of("input_stride").load(I64, again=True)  # so that no offset is hoisted
                 for value in itertools.chain.from_iterable(
@@ -94,12 +106,12 @@ class TransformInputs:
 
             with job.common.shares.each_tile(first, stop) as place:
                 corner = place.y * self.transform.outputs, place.x * self.transform.outputs
-                inputs.fill(table, image, place.image, corner, scratch + _PADDING_AT)
-                whole = round_down(image.channels, lanes)
-                with loop(0, whole, lanes) as channel:
+                inputs.fill(table, image, place.image, corner, padding)
+                whole = round_down(stop_channel, lanes)
+                with loop(first_channel, whole, lanes) as channel:
                     transform(place.number, channel, None)
-                with when(whole < image.channels):
-                    transform(place.number, whole, image.channels - whole)
+                with when(whole < stop_channel):
+                    transform(place.number, whole, stop_channel - whole)
 
 
 @dataclass(frozen=True)
@@ -110,22 +122,20 @@ class Multiply:
     exports: ClassVar[tuple[str, ...]] = ("multiply",)
 
     def build(self, module: Module) -> None:
-        with module.function("multiply", PTR, PTR, PTR, I64, I64, exported=True) as function:
+        with module.function("multiply", PTR, PTR, PTR, PTR, I64, PTR, exported=True) as function:
             job = Job(function.arguments[0], hoisted=True)
-            scratch, weights, count, positions = function.arguments[1:]
-            size = self.isa.vector_bytes
-            strips, matrix_bytes = (count + (self.rows - 1)) // self.rows, job.depth * size
+            inputs, weights, products, count, next_weights = function.arguments[1:]
+            strips = (count + (self.rows - 1)) // self.rows
             height, taller = count // strips, count % strips
             # The strips that reuse one position's weights share out fetching the next's.
-            step = constant(I64, _UNROLL * size) // strips
-            with loop(0, positions) as position, loop(0, strips) as strip:
-                row, matrix = strip * height + minimum(strip, taller), weights + position * matrix_bytes
+            step = constant(I64, _UNROLL * self.isa.vector_bytes) // strips
+            with loop(0, strips) as strip:
+                row = strip * height + minimum(strip, taller)
                 operands = _Strip(
-                    scratch + _INPUTS_AT + position * job.input_stride + row * (KC * 4),
-                    matrix,
-                    positions * matrix_bytes,
-                    scratch + _PRODUCTS_AT + position * job.product_stride + row * (self.vectors * size),
-                    matrix + matrix_bytes + strip * step * (job.depth // _UNROLL),
+                    inputs + row * (KC * 4),
+                    weights,
+                    products + row * job.product_tile_stride,
+                    next_weights + strip * step * (job.depth // _UNROLL),
                     step,
                 )
                 cases = {
@@ -136,7 +146,7 @@ class Multiply:
 
     def _multiply(self, job: Job, strip: _Strip, rows: int) -> None:
         vector, size = F32 * self.isa.lanes(FLOAT32), self.isa.vector_bytes
-        panels = [strip.panel_stride * index for index in range(self.vectors)]
+        panels = [job.panel_stride * index for index in range(self.vectors)]
         a, b, ahead = Variable(strip.inputs), Variable(strip.weights), Variable(strip.ahead)
         with loop(0, job.depth, KC) as first:
             sums = [[Variable(constant(vector, 0)) for _ in panels] for _ in range(rows)]
@@ -153,7 +163,11 @@ class Multiply:
                 ahead.add(strip.step)
             a.add(job.block_stride)
             # The output's transform magnifies rounding errors, which short sums keep small.
-            places = [(strip.products + i * size, total) for i, total in enumerate(itertools.chain(*sums))]
+            places = [
+                (strip.products + job.product_tile_stride * row + index * size, total)
+                for row, totals in enumerate(sums)
+                for index, total in enumerate(totals)
+            ]
             with when(first > 0):
                 for place, total in places:
                     total.add(place.load(vector))
@@ -164,46 +178,96 @@ class Multiply:
 class _Strip(NamedTuple):
     inputs: Value
     weights: Value
-    panel_stride: Value
     products: Value
     ahead: Value
     step: Value
 
 
 @dataclass(frozen=True)
-class Task:
+class Tasks:
+    """`task` is the one step's, and the others are those of the three."""
+
     isa: Isa
     transform: Transform
     ragged: bool  # the columns do not fill their last vector
     finishing: Finishing
-    exports: ClassVar[tuple[str, ...]] = ("begin", "task")
+    exports: ClassVar[tuple[str, ...]] = ("begin", "task", "inputs_task", "products_task", "outputs_task")
 
     def build(self, module: Module) -> None:
-        lanes, positions = self.isa.lanes(FLOAT32), constant(I64, self.transform.inputs**2)
+        lanes = self.isa.lanes(FLOAT32)
         with module.function("begin", PTR, PTR, exported=True) as function:
             job, scratch = Job(function.arguments[0]), function.arguments[1]
             fill_padding(job.common, scratch + _PADDING_AT, FLOAT32, False, lanes)
             scratch.store(constant(I64, -1))  # the first of the tiles whose inputs scratch holds
-        with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
-            job, (scratch, task) = Job(function.arguments[0], hoisted=True), function.arguments[1:3]
-            (first, stop), (span, _) = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
-            with when(scratch.load(I64) != first):
-                scratch.store(first)
-                call(job.transform_inputs, VOID, job.address, scratch, first, stop)
-            column = span * job.vectors * lanes
-            weights = job.common.weights + column * positions * job.depth * 4
-            call(job.multiply, VOID, job.address, scratch, weights, stop - first, positions)
-            self._finish(job, scratch, (first, stop), column)
-            give(constant(I64, 0))
+        with module.function("finish", PTR, PTR, I64, I64, I64, I64, attributes="noinline") as finish:
+            self._finish(Job(finish.arguments[0], hoisted=True), *finish.arguments[1:])
+        with _task(module, "task") as (job, scratch, task):
+            self._whole_task(job, scratch, task, finish)
+        with _task(module, "inputs_task") as (job, scratch, task):
+            (first, stop), units = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
+            channels = units[0] * lanes, minimum(units[1] * lanes, job.common.image.channels)
+            places = scratch + _PADDING_AT, job.inputs + first * (KC * 4)
+            call(job.transform_inputs, VOID, job.address, *places, first, stop, *channels)
+        with _task(module, "products_task") as (job, _, task):
+            self._products_task(job, task)
+        with _task(module, "outputs_task") as (job, _, task):
+            (first, stop), units = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
+            products = job.products + first * job.product_tile_stride + units[0] * (lanes * 4)
+            finish(job.address, products, first, stop, units[0] * lanes, units[1] * lanes)
 
-    def _finish(self, job: Job, scratch: Value, block: tuple[Value, Value], column: Value) -> None:
+    def _weights(self, job: Job, span: Value, position: Value) -> Value:
+        matrix = position * job.depth * self.isa.vector_bytes
+        address: Value = job.common.weights + span * job.vectors * job.panel_stride + matrix
+        return address
+
+    def _whole_task(self, job: Job, scratch: Value, task: Value, finish: Function) -> None:
+        (first, stop), (span, _) = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
+        inputs, products = scratch + _INPUTS_AT, scratch + _PRODUCTS_AT
+        with when(scratch.load(I64) != first):
+            scratch.store(first)
+            channels = constant(I64, 0), job.common.image.channels
+            call(
+                job.transform_inputs, VOID, job.address, scratch + _PADDING_AT, inputs, first, stop, *channels
+            )
+        with loop(0, self.transform.inputs**2) as position:
+            a, b = inputs + position * job.input_stride, self._weights(job, span, position)
+            sums, ahead = products + position * job.product_stride, self._weights(job, span, position + 1)
+            call(job.multiply, VOID, job.address, a, b, sums, stop - first, ahead)
+        width = job.vectors * self.isa.lanes(FLOAT32)
+        finish(job.address, products, first, stop, span * width, (span + 1) * width)
+
+    def _products_task(self, job: Job, task: Value) -> None:
+        """All the tiles, at one position and for one span."""
+        tiles, spans = job.common.shares.tiles, job.common.shares.units
+        position, span = task // spans, task % spans
+        inputs = job.inputs + position * job.input_stride
+        # Other cores wrote the inputs, and a strip would wait for each line in turn.
+        share = (job.input_stride // spans + CACHE_LINE) & -CACHE_LINE
+        with loop(0, share, CACHE_LINE) as offset:
+            (inputs + job.input_stride + span * share + offset).prefetch(2)
+        products = job.products + position * job.product_stride + span * job.vectors * self.isa.vector_bytes
+        ahead = self._weights(job, (task + 1) % spans, (task + 1) // spans)
+        call(
+            job.multiply,
+            VOID,
+            job.address,
+            inputs,
+            self._weights(job, span, position),
+            products,
+            tiles,
+            ahead,
+        )
+
+    def _finish(
+        self, job: Job, products: Value, first: Value, stop: Value, column: Value, end: Value
+    ) -> None:
+        """`products` is that of the first tile and column."""
         lanes, size, side = self.isa.lanes(FLOAT32), self.transform.inputs, self.transform.outputs
         outputs = Outputs(self.isa, job.common, self.finishing, (side, side), lanes)
-        span = job.vectors * lanes
-        columns = minimum(job.common.columns - column, span)
+        columns = minimum(job.common.columns, end) - column
 
         def finish(tile: Value, offset: Value, live: Value | None) -> None:
-            start = scratch + _PRODUCTS_AT + (tile * span + offset) * 4
+            start = products + tile * job.product_tile_stride + offset * 4
             stride = job.address_of("product_stride").load(I64, again=True)
 
             def product(row: int, column: int) -> Value:
@@ -213,7 +277,7 @@ class Task:
             outputs.aim_at_columns(column + offset, live)
             outputs.store(list(on_both_axes(self.transform.of_products, product, size)))
 
-        with job.common.shares.each_tile(*block) as place:
+        with job.common.shares.each_tile(first, stop) as place:
             outputs.aim_at_tile(place)
             whole = round_down(columns, lanes)
             with loop(0, whole, lanes) as offset:
@@ -221,3 +285,11 @@ class Task:
             if self.ragged:
                 with when(whole < columns):
                     finish(place.number, whole, columns - whole)
+
+
+@contextmanager
+def _task(module: Module, name: str) -> Iterator[tuple[Job, Value, Value]]:
+    """Gives the record, the thread's scratch and the task's number."""
+    with module.function(name, PTR, PTR, I64, I64, result=I64, exported=True) as function:
+        yield Job(function.arguments[0], hoisted=True), function.arguments[1], function.arguments[2]
+        give(constant(I64, 0))
