@@ -167,7 +167,7 @@ class _Setup:
             form.alpha,
             activation=form.activation,
             requantize=scale and Requantize(scale, zero, node.dtype),
-            fast_math=looser(node.graph.settings.fast_math, bool(self.packed) and self.packed._fast_math),
+            fast_math=looser(node.graph.settings.fast_math, getattr(self.packed, "_fast_math", False)),
             quantize_input=b.attributes.get("quantize_input"),
         )
         self.padding = (

@@ -56,10 +56,9 @@ class SplitB:
 
                 def split(k: Value, ragged: bool) -> None:
                     def load(row: Value) -> Value:
-                        if not ragged:
-                            return (source + row * _VECTOR.size).load(_VECTOR)
-                        values = (source + minimum(row, depth - 1) * _VECTOR.size).load(_VECTOR)
-                        return select(row < depth, values, 0.0)
+                        read = minimum(row, depth - 1) if ragged else row
+                        values: Value = (source + read * _VECTOR.size).load(_VECTOR)
+                        return select(row < depth, values, 0.0) if ragged else values
 
                     with loop(k, k + HALF) as row:
                         high, low = _pieces(load(row), load(row + HALF))
