@@ -237,26 +237,44 @@ def _simplified(terms: Terms) -> Int:
     return Size(terms) if len(terms) > (() in terms) else terms.get((), 0)
 
 
+def exact_quotient(dividend: Int, divisor: Int) -> Int | None:
+    """None unless one formula divides the other, as when a reshape infers an axis. It asks no scope."""
+    if type(divisor) is not Size and (not divisor or type(dividend) is not Size):
+        return dividend // divisor if divisor and not dividend % divisor else None
+    atoms, factor = _leading_term(divisor)
+    quotient = 0
+    while not same(dividend, 0):  # long division
+        product, coefficient = _leading_term(dividend)
+        if coefficient % factor or any(product.count(atom) < atoms.count(atom) for atom in atoms):
+            return None
+        rest = list(product)
+        for atom in atoms:
+            rest.remove(atom)
+        term = _simplified({tuple(rest): coefficient // factor})
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _leading_term(size: Int) -> tuple[tuple[Atom, ...], int]:
+    return max(_terms_of(size).items(), key=lambda term: (len(term[0]), *map(hash, term[0])))
+
+
 def _quotient(dividend: Int, divisor: Int) -> Int:
-    """Exact where a divisor of one term divides every term, as when a reshape infers an axis."""
-    divisors = _terms_of(divisor)
-    if not any(divisors.values()):
+    if same(divisor, 0):
         raise ZeroDivisionError("a size is divided by zero")
-    if len(divisors) == 1:
-        ((atoms, factor),) = divisors.items()
-        exact: Terms = {}
-        for product, coefficient in _terms_of(dividend).items():
-            rest = list(product)
-            if coefficient % factor or any(product.count(atom) < atoms.count(atom) for atom in atoms):
-                break
-            for atom in atoms:
-                rest.remove(atom)
-            exact[tuple(rest)] = coefficient // factor
-        else:
-            return _simplified(exact)
-    elif _terms_of(dividend) == divisors:
-        return 1
-    return variable(Operation("//", dividend, divisor))
+    if (exact := exact_quotient(dividend, divisor)) is not None:
+        return exact
+    if type(divisor) is Size or divisor < 0:
+        return variable(Operation("//", dividend, divisor))
+    # One formula for sizes that convolutions and exporters reach by different steps.
+    whole, rest = divmod(dividend.terms.get((), 0), divisor)
+    varying = dividend - dividend.terms.get((), 0)
+    (inner, *others), factor = _leading_term(varying)
+    if type(inner) is Operation and inner.name == "//" and type(inner.right) is int:
+        together = inner.right * divisor
+        if (len(varying.terms), factor, others) == (1, 1, []) and 0 < together < 1 << 30:
+            return (inner.left + rest * inner.right) // together + whole
+    return variable(Operation("//", varying + rest, divisor)) + whole
 
 
 def _scope() -> Judge:

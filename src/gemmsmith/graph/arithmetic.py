@@ -6,22 +6,39 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.activation import Activation
+from ..core.activation import Activation, formula_of
 from ..core.dtypes import FLOAT32, INT32, NIBBLES, DType
+from ..core.epilogue import ACTIVATIONS
 from ..core.expression import BOOL, SCAN
 from ..core.sizes import Int, Size, largest, same, smallest
-from .ir import OPS, Declined, Graph, Node, Op, Shape, is_one, number_of, same_shape
-from .views import axis_of, broadcast_shapes, expand, inverse, order_of, peel, reshape, transpose, with_rank
+from .arrangement import matching_axes
+from .ir import OPS, Declined, Graph, Node, Op, is_one, number_of, same_shape
+from .views import (
+    axis_of,
+    broadcast_shapes,
+    expand,
+    inverse,
+    moves_elements,
+    order_of,
+    peel,
+    replaced,
+    reshape,
+    transpose,
+    with_rank,
+)
 
 COMPARISONS = ("eq", "lt", "le")
 _OF_INTEGERS = ("and", "or", "xor", "not", "shift_left", "shift_right", "mod", "fmod")
 _OF_FLOATS = ("pow", "sqrt", "exp", "exp_of_negative", "log", "erf", "sin", "cos", "floor", "ceil", "round")
 _OF_BOOLS = ("and", "or", "xor", "not", "eq", "select")
+_MOST_JOINED = 256  # elements of neighbouring axes that are reduced in one step, for which two would not pay
+_SHORTEST_ROW = 16  # that is worth a reduction of its own before the others
 _NEUTRAL = {"add": 0, "mul": 1, "or": 0}
 
 
@@ -72,13 +89,32 @@ def elementwise(op: str, nodes: Sequence[Node], dtype: DType, **attributes: Any)
         if number_of(other) == neutral:
             return expand(kept, shape)
     whole = [node for node in nodes if not node.static and same_shape(node.shape, shape)]
-    if whole and (order := order_of(whole[0])) and all(order_of(node) == order for node in whole):
-        return transpose(again([_before_transpose(node, node in whole, order) for node in nodes]), order)
-    if whole and all(node.op == "reshape" for node in whole):
-        before = [_before_reshape(node, node in whole, whole[0].inputs[0].shape) for node in nodes]
+    if whole and (order := order_of(whole[0])):
+        turned = {node: _before_transpose(node, node in whole, order) for node in nodes}
+        if all(order_of(node) and not order_of(turned[node]) for node in whole):
+            return transpose(again([turned[node] for node in nodes]), order)
+    alone = sum(not node.static for node in nodes) == 1
+    if whole and all(_worth_preceding(node) and (alone or not _gathers_rows(node)) for node in whole):
+        before = [_before_reshape(node, node in whole, whole[0]) for node in nodes]
         if None not in before:
             return reshape(again(before), shape)
     return nodes[0].graph.add(op, nodes, shape, dtype, **attributes)
+
+
+def _worth_preceding(view: Node) -> bool:
+    """Whether it is a reshape, of something that work before it could join or cancel."""
+    return view.op == "reshape" and not view.static and view.inputs[0].op not in ("slice", "input")
+
+
+def _gathers_rows(view: Node) -> bool:
+    """Whether it copies whole rows. Work on them is as fast after it, and then needs no copy of its own."""
+    turned = view.inputs[0]
+    keeps_rows = moves_elements(view) and turned.attributes["order"][-1] == turned.rank - 1
+    return keeps_rows and same(view.shape[-1], turned.inputs[0].shape[-1])
+
+
+def _is_long(size: Int) -> bool:
+    return type(size) is Size or size >= _SHORTEST_ROW
 
 
 def _before_transpose(node: Node, whole: bool, order: tuple[int, ...]) -> Node:
@@ -87,12 +123,29 @@ def _before_transpose(node: Node, whole: bool, order: tuple[int, ...]) -> Node:
     return transpose(with_rank(node, len(order)), inverse(order))
 
 
-def _before_reshape(node: Node, whole: bool, source: Shape) -> Node | None:
+def _before_reshape(node: Node, whole: bool, view: Node) -> Node | None:
+    """An operand that broadcasts to a reshape, as one that broadcasts to the reshape's input."""
+    source = view.inputs[0].shape
     if whole:
         return node.inputs[0] if same_shape(node.inputs[0].shape, source) else None
     if node.is_scalar:
         return reshape(node, ())
-    return reshape(node, source[-1:]) if source and is_row(node, source[-1]) else None
+    node, sizes = with_rank(node, view.rank), list[Int]()
+    for old, new in matching_axes(source, view.shape):
+        own, full = node.shape[new.start : new.stop], view.shape[new.start : new.stop]
+        if all(map(is_one, own)):
+            sizes += [1] * len(old)
+            continue
+        if not same_shape(own, full):
+            # A group's value is cheap to repeat for each of its channels, if it serves many pixels.
+            shared = not same_shape(node.shape[: new.start], view.shape[: new.start])
+            if not (shared and old.start == len(source) - 1 and is_one(own[-1])):
+                return None
+            node = expand(node, (*full, *(1,) * (view.rank - new.stop)))
+        sizes += source[old.start : old.stop]
+    while is_one(sizes[0]):
+        del sizes[0]
+    return reshape(node, sizes)
 
 
 def is_row(node: Node, length: Int) -> bool:
@@ -115,15 +168,33 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
         return apply("lt", 0, reduce(op, cast(x, INT32), axes))
     if order := order_of(x):
         return transpose(reduce(op, x.inputs[0], [order[axis] for axis in axes]), order)
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if _worth_preceding(x) and not _gathers_rows(x) and (result := _reduce_before_reshape(op, x, axes)):
+        return result
     first, last = axes[0], axes[-1]
-    if first == last:
-        return x.graph.add(op, [x], shape, x.dtype, axis=last)
-    # Each row by itself first: threads can share that, and it can join the step that makes the rows.
-    if last == x.rank - 1 or not all(map(is_one, shape[first:last])):
-        return reduce(op, reduce(op, x, axes[-1:]), axes[:-1])
-    joined = reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
-    return reshape(reduce(op, joined, [first]), shape)
+    joined = math.prod(x.shape[first : last + 1])
+    adjacent = all(axis in axes or is_one(x.shape[axis]) for axis in range(first, last))
+    if first == last or (adjacent and type(joined) is int and joined <= _MOST_JOINED and OPS[x.op].lower):
+        rows = reshape(x, (*x.shape[:first], joined, *x.shape[last + 1 :]))
+        result = x.graph.add(op, [rows], replaced(rows.shape, first, 1), x.dtype, axis=first)
+        return reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    # One axis at a time: threads can share the first, and it can join the step that makes its rows.
+    start = max(axes, key=lambda axis: (_is_long(x.shape[axis]), axis))
+    return reduce(op, reduce(op, x, [start]), axes)
+
+
+def _reduce_before_reshape(op: str, x: Node, axes: Sequence[int]) -> Node | None:
+    """It meets the elementwise work that has moved there. A row that one pass can take stays whole."""
+    (source,), before, after = x.inputs, list[int](), list[int]()
+    is_whole_sample = moves_elements(x) and sum(not is_one(size) for size in x.shape) <= 2
+    for old, new in matching_axes(source.shape, x.shape):
+        joins_rows = new.stop == x.rank and sum(not is_one(source.shape[axis]) for axis in old) > 1
+        if all(axis in axes or is_one(x.shape[axis]) for axis in new) and (is_whole_sample or not joins_rows):
+            before += old
+            after += new
+    if set(after).isdisjoint(axes):
+        return None
+    shape = [1 if axis in after else size for axis, size in enumerate(x.shape)]
+    return reduce(op, reshape(reduce(op, source, before), shape), axes)
 
 
 def mean(x: Node, axes: Sequence[int]) -> Node:
@@ -184,6 +255,11 @@ def _fold_reduction(function: Any, node: Node, x: NDArray[Any]) -> Any:
     return function.reduce(x, node.attributes["axis"], initial=start)
 
 
+def _fold_activation(node: Node, x: NDArray[Any]) -> Any:
+    name, *parameters = formula_of(node.attributes["activation"])
+    return ACTIVATIONS[str(name)](_ARRAY_MATH, x.astype(np.float64), *parameters)
+
+
 def _cast_sizes(node: Node, x: NDArray[Any]) -> Any:
     if node.dtype is BOOL:
         return np.frompyfunc(bool, 1, 1)(x)
@@ -191,6 +267,13 @@ def _cast_sizes(node: Node, x: NDArray[Any]) -> Any:
     return x if holds_sizes else x.astype(np.int64).astype(node.dtype.numpy)
 
 
+_ARRAY_MATH: Any = SimpleNamespace(
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "tanh", "exp", "log1p")},
+    select=np.where,
+    clamp=np.clip,
+    fma=lambda x, y, z: x * y + z,
+    normal_tail=np.vectorize(lambda x: math.erfc(x / math.sqrt(2)) / 2, otypes=[np.float64]),
+)
 _OPERATORS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", *COMPARISONS)}
 OPS.update(
     {name: _function(function, function) for name, function in _OPERATORS.items()},
@@ -210,7 +293,7 @@ OPS.update(
     erf=_function(np.vectorize(math.erf, otypes=[np.float64])),
     select=_function(np.where, lambda condition, x, y: x if condition else y),
     cast=Op(lambda _, x: x, fold_sizes=_cast_sizes),
-    activation=Op(),
+    activation=Op(_fold_activation),
     cumsum=Op(lambda node, x: np.cumsum(x, node.attributes["axis"])),
     reduce_sum=Op(partial(_fold_reduction, np.add), fold_sizes=partial(_fold_reduction, np.add)),
     reduce_prod=Op(partial(_fold_reduction, np.multiply), fold_sizes=partial(_fold_reduction, np.multiply)),

@@ -38,7 +38,8 @@ def softmax(x: Node, axis: int, zeros: bool = False) -> Node:
     """A row of −∞ gives NaN, or else `zeros`."""
     if not x.dtype.is_float:
         raise TypeError(f"a softmax needs floats, not {x.dtype}")
-    return x.graph.add("softmax", [x], x.shape, x.dtype, axis=axis_of(axis, x.rank), zeros=zeros)
+    node = x.graph.add("softmax", [x], x.shape, x.dtype, axis=axis_of(axis, x.rank), zeros=zeros)
+    return _expand_softmax(node) if x.static else node
 
 
 def _expand_softmax(node: Node) -> Node:

@@ -84,19 +84,31 @@ def _is_row_operation(node: Node) -> bool:
     return OPS[node.op].lower is None
 
 
+def _is_free(node: Node) -> bool:
+    """Whether it is only a size as a float, which each step that needs it works out for itself."""
+    is_size = node.op == "cast" and node.is_scalar and node.inputs[0].op == "sizes"
+    return is_size and all(user.op in ("add", "sub", "mul", "div") for user in node.users)
+
+
 def _rows_first(order: list[Node]) -> list[Node]:
     """Each row operation as soon as its inputs are there, so that it finds their groups still open."""
-    order = [node for node in order if not node.constant and node.op not in ("input", "packed")]
+    order = [
+        node for node in order if not (node.constant or node.op in ("input", "packed") or _is_free(node))
+    ]
     rank = {node: (not _is_row_operation(node), index) for index, node in enumerate(order)}
-    missing = {node: len({each for each in node.inputs if each in rank}) for node in order}
+    sources = {node: {each.inputs[0] if _is_free(each) else each for each in node.inputs} for node in order}
+    readers: dict[Node, list[Node]] = {node: [] for node in order}
+    for node in order:
+        for source in rank.keys() & sources[node]:
+            readers[source].append(node)
+    missing = {node: len(rank.keys() & sources[node]) for node in order}
     ready, result = sorted(rank[node] for node in order if not missing[node]), []
     while ready:
         result.append(order[heapq.heappop(ready)[1]])
-        for user in result[-1].users:
-            if user in missing:
-                missing[user] -= 1
-                if not missing[user]:
-                    heapq.heappush(ready, rank[user])
+        for reader in readers[result[-1]]:
+            missing[reader] -= 1
+            if not missing[reader]:
+                heapq.heappush(ready, rank[reader])
     return result
 
 
@@ -137,7 +149,7 @@ class RowStep:
         return self._positions[node]
 
     def _translate(self, node: Node) -> int:
-        if node not in self._members:
+        if node not in self._members and not _is_free(node):
             return self._load(node.dtype, lambda lowering, shape: lowering.broadcast(node, shape))
         if node.op == "lookup":
             return self._look_up(node)

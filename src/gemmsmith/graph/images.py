@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
-from ..core.sizes import Int
+from ..core.sizes import Int, ceil_div
 from ..operators.window import Convolution as Convolution
 from .arithmetic import apply, cast, widened
 from .composites import affine, normalize, pad
 from .ir import Declined, Node
 from .products import convolve
-from .views import flip, reshape, transpose
+from .views import concat, flip, narrow, reshape, tile, transpose
 
 Pair = tuple[Int, Int]
+_MOST_PHASES = 1 << 12  # of a transposed convolution
 
 
 def channels_last(x: Node) -> Node:
@@ -59,24 +60,72 @@ def convolution(
 def transposed_convolution(
     x: Node, w: Node, bias: Node | None, stride: Pair, cuts: Sequence[Pair], dilation: Pair, groups: int
 ) -> Node:
-    """A convolution with the mirrored filter, over the image with zeros between its pixels.
+    """Pixels whose positions are equal modulo the stride, a *phase*, come from one plain convolution.
 
     `w` is (C, N / groups, …). `cuts` says how much of the whole result goes, before and after each axis.
     """
-    image, taps = channels_last(x), pair(w.shape[2:])
-    images, height, width, channels = image.shape
-    gaps = [(0, 0), (0, 0), (0, stride[0] - 1), (0, 0), (0, stride[1] - 1), (0, 0)]
-    spread = pad(reshape(image, (images, height, 1, width, 1, channels)), gaps)
-    spread = reshape(spread, (images, height * stride[0], width * stride[1], channels))
-    margins = [
-        ((count - 1) * gap - before, (count - 1) * gap - after - step + 1)
-        for count, step, gap, (before, after) in zip(taps, stride, dilation, cuts, strict=True)
-    ]
+    if w.rank != x.rank or w.shape[0] != x.shape[1] or groups < 1 or w.shape[0] % groups:
+        raise ValueError(f"its input {x.shape} does not suit filters {w.shape} in {groups} groups")
+    image, taps, columns = channels_last(x), pair(w.shape[2:]), groups * w.shape[1]
+    Convolution.read(taps, stride, 0, dilation, groups)  # for its checks
+    if stride[0] * stride[1] > _MOST_PHASES:
+        raise Declined(f"its stride is {stride}")
     filters = transpose(reshape(w, (groups, w.shape[0] // groups, w.shape[1], *taps)), (3, 4, 1, 0, 2))
-    filters = reshape(flip(flip(filters, 0), 1), (*filters.shape[:3], groups * w.shape[1]))
-    geometry = Convolution.read(taps, 1, 0, dilation, groups)
-    result = convolve(pad(spread, [(0, 0), *margins, (0, 0)]), filters, geometry)
-    return channels_first(apply("add", result, bias) if bias else result, x.rank)
+    filters, down = _by_phase(filters, 0, stride[0], dilation[0], cuts[0])
+    filters, across = _by_phase(filters, 2, stride[1], dilation[1], cuts[1])
+
+    def phases(row: int, first: int, count: int) -> Node:
+        """Neighbouring phases of a row lie side by side, like more channels."""
+        taps = down.taps(row), across.taps(first)
+        chosen = narrow(narrow(filters, 1, row, 1), 3, first, count)
+        chosen = flip(flip(narrow(narrow(chosen, 0, 0, taps[0]), 2, 0, taps[1]), 0), 2)
+        chosen = reshape(transpose(chosen, (0, 1, 2, 4, 3, 5, 6)), (*taps, chosen.shape[4], count * columns))
+        padding = down.padding(taps[0]), across.padding(taps[1])
+        result = convolve(image, chosen, Convolution.read(taps, 1, padding, (down.gap, across.gap), groups))
+        result = apply("add", result, tile(reshape(bias, (columns,)), [count])) if bias else result
+        return reshape(result, (*result.shape[:2], 1, result.shape[2], count, columns))
+
+    bands = [(first, 1) for first in range(stride[1])] if groups > 1 else across.bands()
+    whole = concat([concat([phases(row, *band) for band in bands], 4) for row in range(stride[0])], 2)
+    whole = reshape(whole, (x.shape[0], whole.shape[1] * stride[0], whole.shape[3] * stride[1], columns))
+    for axis, (before, after) in enumerate(cuts):
+        size = (image.shape[1 + axis] - 1) * stride[axis] + (taps[axis] - 1) * dilation[axis] + 1
+        whole = narrow(whole, 1 + axis, before, size - before - after)
+    return channels_first(whole, x.rank)
+
+
+class _Phases(NamedTuple):
+    """Along one axis of a transposed convolution."""
+
+    stride: int
+    length: int  # of the filter
+    gap: int  # the dilation of each phase's convolution
+    margin: int  # by how much each phase is longer than the input
+
+    def taps(self, phase: int) -> int:
+        return max(ceil_div(self.length - phase, self.stride), 1)
+
+    def padding(self, taps: int) -> Pair:
+        return (taps - 1) * self.gap, self.margin
+
+    def bands(self) -> list[Pair]:
+        """The first and the number of the phases that have each number of taps."""
+        longer = self.length % self.stride
+        return [(0, longer), (longer, self.stride - longer)] if longer else [(0, self.stride)]
+
+
+def _by_phase(filters: Node, axis: int, stride: int, dilation: int, cuts: Pair) -> tuple[Node, _Phases]:
+    """With `axis` split in two: the taps of a phase, and the phase."""
+    before, after, length = filters.shape[:axis], filters.shape[axis + 1 :], filters.shape[axis]
+    reach, unpadded = (length - 1) * dilation + 1, [(0, 0)] * axis
+    if stride > 1 and dilation > 1:  # the filter gets zeros between its taps
+        spaced = reshape(filters, (*before, length, 1, math.prod(after)))
+        spaced = pad(spaced, [*unpadded, (0, 0), (0, dilation - 1), (0, 0)])
+        filters, length = narrow(reshape(spaced, (*before, length * dilation, *after)), axis, 0, reach), reach
+    filters = pad(filters, [*unpadded, (0, -length % stride), *[(0, 0)] * len(after)])
+    margin = ceil_div(reach - min(int(cuts[1]), 0), stride) - 1
+    phases = _Phases(stride, length, dilation if stride == 1 else 1, margin)
+    return reshape(filters, (*before, ceil_div(length, stride), stride, *after)), phases
 
 
 def by_channel(row: Node, x: Node) -> Node:

@@ -14,7 +14,7 @@ from ..core.sizes import Int
 from .arithmetic import apply, cast, elementwise, is_nan, reduce
 from .ir import OPS, Graph, Node, Op, sizes_of
 from .lowering import Lowering, Place
-from .views import axis_of, broadcast_shapes, concat, narrow, replaced, reshape, transpose
+from .views import axis_of, broadcast_shapes, concat, narrow, order_of, replaced, reshape, transpose
 
 
 def counter(graph: Graph, count: Int, start: Int = 0, step: int = 1, dtype: DType = INT64) -> Node:
@@ -60,6 +60,8 @@ def gather(x: Node, indices: Node, axis: int, from_end: bool = True) -> Node:
             raise IndexError(f"the index {index} is out of range for an axis of {size}")
         chosen = narrow(x, axis, index + size if index < 0 else index, 1)
         return reshape(chosen, before + indices.shape + after)
+    if indices.rank == 1 and (order := order_of(x)):
+        return transpose(gather(x.inputs[0], indices, order[axis], from_end), order)
     if x.op == "dequantize" and x.inputs[0].dtype not in NIBBLES and all(p.is_scalar for p in x.inputs[1:]):
         parameters = [reshape(each, ()) for each in x.inputs[1:]]  # so that the table stays small
         return elementwise("dequantize", [gather(x.inputs[0], indices, axis, from_end), *parameters], x.dtype)

@@ -141,7 +141,7 @@ class Lowering:
         self.move(self.broadcast(node, shape), target, shape, node.dtype, names)
 
     def move(self, source: Place, target: Place, shape: Shape, dtype: DType, names: Iterable[str]) -> None:
-        if not _coincide(source, target, shape):
+        if not coincide(source, target, shape):
             operands = [Operand(dtype, place.strides, place.counts) for place in (source, target)]
             copying = Expression((Term("load", dtype, operand=0),), ((0, 1),))
             self.rows("copy", names, copying, shape, None, operands, [source.address, target.address])
@@ -220,7 +220,7 @@ def _filled(words: list[Any], places: Mapping[str, Any]) -> list[Any]:
     return filled
 
 
-def _coincide(first: Place, second: Place, shape: Shape) -> bool:
+def coincide(first: Place, second: Place, shape: Shape) -> bool:
     if type(first.address) is not Address or first.address.slot != second.address.slot:
         return False
     long = [axis for axis, size in enumerate(shape) if not is_one(size)]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ..core.sizes import Int, same
-from .ir import OPS, Node, Op, Shape, is_one, same_shape
-from .lowering import Lowering, Place, dense
+from .arrangement import Arrangement, source_order
+from .ir import Node, Shape, is_one, same_shape
+from .strides import replaced as replaced
 
 VIEWS = ("reshape", "transpose", "slice", "expand")
+_REARRANGING = ("reshape", "transpose")
+_MOST_VIEWS = 8  # in a row, that anything looks through; it keeps loading linear in the number of nodes
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -42,15 +41,16 @@ def reshape(x: Node, shape: Sequence[Int]) -> Node:
     shape = tuple(shape)
     if any(size < 0 for size in shape) or math.prod(shape) != math.prod(x.shape):
         raise ValueError(f"an array of shape {x.shape} cannot be given the shape {shape}")
-    if x.op == "reshape":
-        x = x.inputs[0]
     if same_shape(shape, x.shape):
         return x
     if x.op == "expand" and x.inputs[0].is_scalar:
         return expand(reshape(x.inputs[0], ()), shape)
-    if order_of(x) == _last_swapped(x.rank) and same_shape(shape[-2:], x.shape[-2:]):
-        return swap_last(reshape(x.inputs[0], (*shape[:-2], shape[-1], shape[-2])))
-    return x.graph.add("reshape", [x], shape, x.dtype)
+    return _simplest(_reshape(x, shape))
+
+
+def _reshape(x: Node, shape: Shape) -> Node:
+    x = x.inputs[0] if x.op == "reshape" else x
+    return x if same_shape(shape, x.shape) else x.graph.add("reshape", [x], shape, x.dtype)
 
 
 def inferred(shape: Sequence[Int], x: Node) -> Shape:
@@ -79,36 +79,63 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
     order = tuple(order)
     if sorted(order) != list(range(x.rank)):
         raise ValueError(f"{order} is not an order of {x.rank} axes")
+    return _simplest(_transpose(x, order))
+
+
+def _transpose(x: Node, order: Sequence[int]) -> Node:
     shape = tuple(x.shape[axis] for axis in order)
     if x.op == "transpose":
-        x, order = x.inputs[0], tuple(x.attributes["order"][axis] for axis in order)
-    if order == tuple(range(x.rank)):
+        x, order = x.inputs[0], [x.attributes["order"][axis] for axis in order]
+    moved = [axis for axis in order if not is_one(x.shape[axis])]
+    if moved == sorted(moved):
+        return _reshape(x, shape)
+    return x.graph.add("transpose", [x], shape, x.dtype, order=tuple(order))
+
+
+def rearranging_views(x: Node) -> list[Node]:
+    """The reshapes and transpositions that end in `x`, from the first on."""
+    views: list[Node] = []
+    while x.op in _REARRANGING and len(views) < _MOST_VIEWS:
+        views.insert(0, x)
+        x = x.inputs[0]
+    return views
+
+
+def moves_elements(x: Node) -> bool:
+    """Whether it is a reshape that joins axes which lie apart."""
+    return x.op == "reshape" and x.inputs[0].op == "transpose"
+
+
+def _simplest(x: Node) -> Node:
+    """One spelling for each rearrangement, which copies at most once and keeps channels last."""
+    views = rearranging_views(x)
+    if len(views) < 2 or x.static:
         return x
-    if x.op == "reshape" and _undoes(order, x):
-        return reshape(x.inputs[0].inputs[0], shape)
-    return x.graph.add("transpose", [x], shape, x.dtype, order=order)
-
-
-def _undoes(order: tuple[int, ...], x: Node) -> bool:
-    """Whether `order` puts a reshaped transposition back as it lay, as when pixels become tokens."""
-    (turned,) = x.inputs
-    if not (first := order_of(turned)):
-        return False
-    source = dense(turned.inputs[0].shape, x.dtype)
-    strides = _reshaped_strides(turned.shape, [source[axis] for axis in first], x.shape)
-    wanted = dense(tuple(x.shape[axis] for axis in order), x.dtype)
-    return strides is not None and all(
-        is_one(x.shape[axis]) or same(strides[axis], stride)
-        for axis, stride in zip(order, wanted, strict=True)
-    )
+    source = views[0].inputs[0]
+    arrangement: Arrangement | None = Arrangement.of(source.shape)
+    for view in views:
+        if arrangement is not None and view.op == "transpose":
+            arrangement = arrangement.transposed(view.attributes["order"])
+        elif arrangement is not None:
+            arrangement = arrangement.reshaped(view.shape)
+    if arrangement is None or (arrangement := arrangement.reshaped(x.shape)) is None:
+        return x
+    if all(len(axis) < 2 for axis in arrangement.axes):
+        long = [axis for axis, parts in enumerate(arrangement.axes) if parts]
+        layout = list(range(x.rank))
+        for axis, index in zip(long, source_order(arrangement.parts), strict=True):
+            layout[axis] = long[index]
+        return _transpose(_reshape(source, tuple(x.shape[axis] for axis in layout)), inverse(layout))
+    channels = arrangement.channel_axis(source.shape)
+    layout = sorted(range(x.rank), key=lambda axis: axis == channels)
+    parts = arrangement.transposed(layout).parts
+    order = source_order(parts)
+    moved = _transpose(_reshape(source, tuple(parts[index].size for index in order)), inverse(order))
+    return _transpose(_reshape(moved, tuple(x.shape[axis] for axis in layout)), inverse(layout))
 
 
 def swap_last(x: Node) -> Node:
-    return transpose(x, _last_swapped(x.rank))
-
-
-def _last_swapped(rank: int) -> tuple[int, ...]:
-    return (*range(rank - 2), rank - 1, rank - 2)
+    return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -120,7 +147,8 @@ def order_of(x: Node) -> tuple[int, ...] | None:
 
     That is how images stay channels-last from one convolution to the next.
     """
-    return x.attributes["order"] if x.op == "transpose" and not x.static else None
+    movable = x.op == "transpose" and not x.static and len(rearranging_views(x)) < _MOST_VIEWS
+    return x.attributes["order"] if movable else None
 
 
 def expand(x: Node, shape: Sequence[Int]) -> Node:
@@ -190,17 +218,32 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
         if part.dtype is not first.dtype:
             raise TypeError(f"{first.dtype} and {part.dtype} cannot be joined")
     parts = [part for part in parts if not same(part.shape[axis], 0)] or [first]
-    if len(parts) == 1:
+    if len(parts := _rejoined(parts, axis)) == 1:
         return parts[0]
     orders = {order_of(part) for part in parts if not part.static}
+    if axis == 1 and (channels_first := (0, first.rank - 1, *range(1, first.rank - 1))) in orders:
+        orders = {channels_first}
     if len(orders) == 1 and (order := orders.pop()):
         return transpose(concat([transpose(part, inverse(order)) for part in parts], order[axis]), order)
     shape = replaced(first.shape, axis, sum(part.shape[axis] for part in parts))
     return first.graph.add("concat", parts, shape, first.dtype, axis=axis)
 
 
-def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:index], item, *items[index + 1 :])
+def _rejoined(parts: Sequence[Node], axis: int) -> list[Node]:
+    """With neighbouring slices of one array made one again."""
+    joined = [parts[0]]
+    for part in parts[1:]:
+        last = joined[-1]
+        if last.op == part.op == "slice" and last.inputs == part.inputs:
+            start, count = last.attributes["start"], last.shape[axis]
+            alike = all(
+                (each.attributes["axis"], each.attributes["step"]) == (axis, 1) for each in (last, part)
+            )
+            if alike and same(start + count, part.attributes["start"]):
+                joined[-1] = narrow(part.inputs[0], axis, start, count + part.shape[axis])
+                continue
+        joined.append(part)
+    return joined
 
 
 def peel(x: Node, ops: Sequence[str] = VIEWS) -> tuple[Node, Callable[[Node], Node]]:
@@ -222,96 +265,3 @@ def peel(x: Node, ops: Sequence[str] = VIEWS) -> tuple[Node, Callable[[Node], No
         return of
 
     return x, view
-
-
-def _fold_slice(node: Node, x: NDArray[Any]) -> NDArray[Any]:
-    axis, start, step = node.attributes.values()
-    before = (slice(None),) * axis
-    return x[(*before, slice(int(start), None, step))][(*before, slice(int(node.shape[axis])))]
-
-
-def _reshaped_strides(old: Shape, strides: Sequence[Int], new: Shape) -> list[Int] | None:
-    """None if the elements have to move. It asks nothing of the scope, so it may miss a way."""
-    runs: list[tuple[Int, Int]] = []  # of evenly spaced elements, innermost first
-    for size, stride in zip(reversed(old), reversed(strides), strict=True):
-        if runs and same(runs[-1][0] * runs[-1][1], stride):
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif not is_one(size):
-            runs.append((size, stride))
-    result: list[Int] = []
-    run, covered = 0, 1
-    for size in reversed(new):
-        if run + 1 < len(runs) and same(covered, runs[run][0]):
-            run, covered = run + 1, 1
-        result.append(covered * runs[run][1] if runs else 0)
-        covered *= size
-    return result[::-1] if run + 1 >= len(runs) else None
-
-
-def _lower_reshape(lowering: Lowering, node: Node) -> None:
-    (x,), shape = node.inputs, lowering.shape(node)
-    old, place = lowering.shape(x), lowering.place(x)
-    strides = lowering.once((old, place.strides, shape), lambda: _reshaped_strides(old, place.strides, shape))
-    if strides is None:
-        place = lowering.copy_of(x, node.names)
-        strides = list(dense(shape, node.dtype))
-    lowering.put(node, place._replace(strides=tuple(strides)))
-
-
-def _direct_reshape(lowering: Lowering, node: Node) -> None:
-    wanted, (x,) = lowering.wanted.get(node), node.inputs
-    if wanted and (strides := _reshaped_strides(lowering.shape(node), wanted.strides, lowering.shape(x))):
-        lowering.wanted.setdefault(x, wanted._replace(strides=tuple(strides)))
-
-
-def _lower_transpose(lowering: Lowering, node: Node) -> None:
-    place, order = lowering.place(node.inputs[0]), node.attributes["order"]
-    lowering.put(node, place._replace(strides=tuple(place.strides[axis] for axis in order)))
-
-
-def _lower_slice(lowering: Lowering, node: Node) -> None:
-    (axis, start, step), place = node.attributes.values(), lowering.place(node.inputs[0])
-    address = place.address + lowering.scope.resolve(start) * place.strides[axis]
-    lowering.put(
-        node, Place(address, replaced(place.strides, axis, place.strides[axis] * step), place.counts)
-    )
-
-
-def _lower_expand(lowering: Lowering, node: Node) -> None:
-    lowering.put(node, lowering.broadcast(node.inputs[0], lowering.shape(node)))
-
-
-def _parts_of(lowering: Lowering, node: Node) -> list[tuple[Node, Place]]:
-    whole, axis, parts = lowering.wanted[node], node.attributes["axis"], []
-    for part in node.inputs:
-        parts.append((part, whole))
-        whole = whole._replace(address=whole.address + lowering.shape(part)[axis] * whole.strides[axis])
-    return parts
-
-
-def _direct_concat(lowering: Lowering, node: Node) -> None:
-    if node not in lowering.wanted:
-        lowering.wanted[node] = lowering.allocate(lowering.shape(node), node.dtype)
-    for part, place in _parts_of(lowering, node):
-        lowering.wanted.setdefault(part, place)
-
-
-def _lower_concat(lowering: Lowering, node: Node) -> None:
-    for part, place in _parts_of(lowering, node):
-        lowering.copy(part, place, node.names)
-    lowering.new(node)
-
-
-def _moving(fold: Callable[..., NDArray[Any]], lower: Any, direct: Any = None) -> Op:
-    return Op(fold, lower, fold, direct)
-
-
-OPS.update(
-    reshape=_moving(lambda node, x: x.reshape(tuple(map(int, node.shape))), _lower_reshape, _direct_reshape),
-    transpose=_moving(lambda node, x: x.transpose(node.attributes["order"]), _lower_transpose),
-    slice=_moving(_fold_slice, _lower_slice),
-    expand=_moving(lambda node, x: np.broadcast_to(x, tuple(map(int, node.shape))), _lower_expand),
-    concat=_moving(
-        lambda node, *parts: np.concatenate(parts, node.attributes["axis"]), _lower_concat, _direct_concat
-    ),
-)

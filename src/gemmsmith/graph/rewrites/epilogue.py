@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...core.dtypes import FLOAT32, FLOAT64
 from ...core.sizes import same
 from ..arithmetic import apply, cast, is_row
-from ..ir import Node, number_of, same_shape
+from ..ir import Node, same_shape
 from ..products import revised
 from ..views import expand, reshape
 from .activations import scaled_once
@@ -74,7 +74,7 @@ def scale_columns(node: Node) -> Node | None:
 
 @rewrite("epilogue", "add", "sub")
 def bias(node: Node) -> Node | None:
-    for product, other in _products_in(node, "residual"):
+    for product, other in _products_in(node, "activation"):
         if (row := constant_row(other, product)) is not None and (
             node.op == "add" or product is node.inputs[0]
         ):
@@ -122,25 +122,3 @@ def regroup_rows(node: Node) -> Node | None:
     if b.rank != 2 or not same(node.shape[-1], b.shape[1]) or any(each.rank for each in by_row):
         return None
     return revised(product, shape=node.shape, a=reshape(a, (*node.shape[:-1], a.shape[-1])))
-
-
-@rewrite("simplify", "product")
-def padded_convolution(node: Node) -> Node | None:
-    """Zeros around an image become the convolution's own padding."""
-    x, geometry = node.inputs[0], node.attributes["form"].convolution
-    if (
-        not geometry
-        or geometry.padding is None
-        or x.op != "pad"
-        or number_of(x.inputs[1]) != 0
-        or "a_zero" in node.roles
-    ):
-        return None
-    images, *around, channels = x.attributes["amounts"]
-    if not all(same(amount, 0) for amount in images + channels):
-        return None
-    padding = tuple(
-        (own[0] + int(more[0]), own[1] + int(more[1]))
-        for own, more in zip(geometry.padding, around, strict=True)
-    )
-    return revised(node, a=x.inputs[0], convolution=geometry._replace(padding=padding))
