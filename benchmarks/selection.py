@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import gemmsmith as gs
 
-TOLERANCE, TARGET_SHARE = 1.05, 0.95
+TOLERANCE = 1.05
 MOST_PRODUCTS = 1e8  # so that every candidate can be timed many times
 HOPELESS = 1.5  # a kernel this much slower in the first rounds is timed no further
 ROUNDS, ROUND_SECONDS = 5, 5e-4
@@ -75,7 +75,7 @@ def main() -> None:
             print(f"{m}×{n}×{k}: {chosen} takes {losses[-1]:.2f}× the time of {best}")
     share = np.mean(np.array(losses) <= TOLERANCE)
     print(
-        f"Within 5% of the best on {share:.1%} of {len(losses)} shapes (target {TARGET_SHARE:.0%}); "
+        f"Within 5% of the best on {share:.1%} of {len(losses)} shapes; "
         f"mean loss {np.exp(np.mean(np.log(losses))) - 1:.1%}"
     )
 

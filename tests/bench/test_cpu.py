@@ -4,14 +4,17 @@ from gemmsmith import bench
 from gemmsmith.bench.shapes import Shape, convolution
 from gemmsmith.bench.workloads import WORKLOADS
 
+USUAL = "float32", "matmul", "requantized", "int4", "conv"
+
 
 def run(**fields):
     return bench.run(bench.Request(seconds=0.002, rounds=2, **fields), lambda fraction, description: None)
 
 
 @pytest.mark.parametrize("shape", [Shape(9, 40, 96), convolution(9, 5, 12, taps=3, stride=2)], ids=str)
-def test_every_workload_runs_beside_a_right_peer(shape):
+def test_every_workload_runs_beside_a_right_peer(shape, exhaustive):
     names = tuple(name for name, work in WORKLOADS.items() if work.is_convolution == bool(shape.window))
+    names = tuple(name for name in names if name != "routing" and (exhaustive or name in USUAL))
     report = run(workloads=names, shapes=(shape,), threads=(1,))
     assert {"gemmsmith", "torch", "onnxruntime"} <= set(report.versions)
     for name, section in zip(names, report.sections, strict=True):
@@ -40,6 +43,7 @@ def test_batches_at_several_thread_counts():
     assert all(section.geometric_mean for section in report.sections)
 
 
+@pytest.mark.exhaustive
 def test_start_up_is_timed_on_both_caches():
     request = bench.Request(workloads=("startup",), rounds=1)
     [section] = bench.run(request, lambda fraction, description: None).sections

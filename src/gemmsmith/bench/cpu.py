@@ -9,7 +9,7 @@ from gemmsmith.bench import harness
 from gemmsmith.bench.libraries import PEER_MODULES, installed_peers
 from gemmsmith.bench.processes import Worker, WorkerError, Workers
 from gemmsmith.bench.request import Progress, Request
-from gemmsmith.bench.results import Comparison, Figure, Measurement, Report, Section
+from gemmsmith.bench.results import Comparison, Figure, Measurement, Report, Section, with_ceiling
 from gemmsmith.bench.shapes import SUITES, Heads, Shape
 from gemmsmith.bench.startup import measure_startup
 from gemmsmith.bench.worker import copies_to_fill
@@ -17,6 +17,7 @@ from gemmsmith.bench.workloads import STARTUP, WORKLOADS, Contender, Workload
 from gemmsmith.cpu import describe
 from gemmsmith.cpu.host import system
 
+_CEILINGS = "peak", "bandwidth"
 _CACHE_FILLS = 2
 """Weights count as read from memory when they fill the last-level cache this many times."""
 
@@ -135,7 +136,7 @@ class _Bench:
         self._workers = workers
         self._uncached_bytes = uncached_bytes
         self.versions: dict[str, str] = {}
-        self._ceilings: dict[tuple[str, int], tuple[float, float]] = {}
+        self._ceilings: dict[tuple[str, int], dict[str, float]] = {}
 
     def compare(self, job: _Job, shape: Shape) -> Comparison:
         contenders = self._contenders(job)
@@ -146,17 +147,18 @@ class _Bench:
         comparison = Comparison(str(shape), shape.operations, ours, tuple(peers))
         if not (ours.right and ours.seconds and ours.weight_bytes):
             return comparison
-        key = job.workload.arithmetic, job.threads
-        peak, bandwidth = self._ceilings.get(key, (0.0, 0.0))
-        if peak < shape.operations / ours.seconds:  # not measured yet, or in a slow moment
-            measured = workers[0].ask("ceilings", *key)
-            peak, bandwidth = self._ceilings[key] = max(peak, measured[0]), max(bandwidth, measured[1])
-        shares = {"peak": shape.operations / ours.seconds / peak}
+        rates = {"peak": shape.operations / ours.seconds}
         copies = copies_to_fill(self._rotated_bytes(shape), ours.weight_bytes)
         if copies * ours.weight_bytes >= self._uncached_bytes and not shape.mixture:
-            shares["bandwidth"] = ours.weight_bytes / ours.seconds / bandwidth
-        ceiling = max(shares, key=shares.__getitem__)
-        return replace(comparison, ceiling_share=shares[ceiling], ceiling=ceiling)
+            rates["bandwidth"] = ours.weight_bytes / ours.seconds
+        ceilings = self._ceilings.setdefault(
+            (job.workload.arithmetic, job.threads), dict.fromkeys(_CEILINGS, 0.0)
+        )
+        if any(rate > ceilings[name] for name, rate in rates.items()):  # unmeasured, or in a slow moment
+            measured = workers[0].ask("ceilings", job.workload.arithmetic, job.threads)
+            for name, ceiling in zip(_CEILINGS, measured, strict=True):
+                ceilings[name] = max(ceilings[name], ceiling)
+        return with_ceiling(comparison, {name: rate / ceilings[name] for name, rate in rates.items()})
 
     def finish(self, job: _Job) -> None:
         """Free the weights that this job's workers hold, since the next job may leave some of them idle."""

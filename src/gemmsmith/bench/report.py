@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gemmsmith.bench.results import Comparison, Figure, Measurement, Outcome, Report, Section
+from gemmsmith.bench.results import Comparison, Measurement, Report, Section
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -19,6 +19,30 @@ def print_report(report: Report, console: Console) -> None:
             console.print(_fitting_table(section, console.width))
         for line in _summary(section):
             console.print(line)
+    if len(raced := [section for section in report.sections if section.worst()]) > 1:
+        console.print(Text("\nSpeed over that of the fastest right peer", style="bold"))
+        console.print(_overview(raced))
+
+
+def _new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+
+
+def _overview(sections: list[Section]) -> Table:
+    table = _new_table()
+    for header in ("workload", "on", "mean", "worst", "at", "answers"):
+        table.add_column(header, justify="right" if header in ("mean", "worst") else "left")
+    for section in sections:
+        worst = section.worst()
+        assert worst is not None
+        ratios = _ratio(section.geometric_mean), _ratio(worst.ratio)
+        answers = Text("right") if section.right else Text("wrong", style="red")
+        table.add_row(Text(section.workload), Text(section.setting), *ratios, Text(worst.shape), answers)
+    return table
+
+
+def _ratio(ratio: float | None) -> Text:
+    return Text(f"{ratio:.2f}×", style="green" if ratio >= 1 else "yellow") if ratio else Text()
 
 
 def duration(seconds: float | None) -> str:
@@ -38,7 +62,7 @@ def _fitting_table(section: Section, width: int) -> Table:
     headers = ["shape", "gemmsmith", *peers, "ratio", "of ceiling", "call", "pack", "first call", "kernel"]
     headers += ["error", "peers' error", "memory", "peers' memory"]
     rows = [_cells(row, peers) for row in section.comparisons]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table = _new_table()
     shown, used = [], 0
     for index, header in enumerate(headers):
         longest = max(len(row[index]) for row in rows)
@@ -55,12 +79,12 @@ def _fitting_table(section: Section, width: int) -> Table:
 
 def _cells(row: Comparison, peers: list[str]) -> list[Text]:
     by_name = {peer.contender: peer for peer in row.peers}
-    ratio, sides = row.ratio, ([row.ours], row.peers)
+    sides = [row.ours], row.peers
     return [
         Text(row.shape),
         _speed(row, row.ours),
         *(_speed(row, by_name[name]) if name in by_name else Text() for name in peers),
-        Text(f"{ratio:.2f}×", style="green" if ratio >= 1 else "yellow") if ratio else Text(),
+        _ratio(row.ratio),
         Text("" if row.ceiling_share is None else f"{row.ceiling_share:.0%} {row.ceiling}"),
         Text(duration(row.ours.seconds) if row.operations else ""),
         Text(duration(row.ours.pack_seconds)),
@@ -94,8 +118,7 @@ def _summary(section: Section) -> list[Text]:
         lines.append(Text(f"{mean}; worst {worst.ratio:.2f}× at {worst.shape}"))
     if section.comparisons and section.right:
         lines.append(Text("Every answer of gemmsmith was checked and is right"))
-    lines += [_outcome(outcome) for outcome in section.outcomes]
-    lines += [_figure(figure) for figure in section.figures]
+    lines += [Text(f"{figure.name}: {figure.value:.4g} {figure.unit}") for figure in section.figures]
     explained = set()
     for row in section.comparisons:
         for entry in (row.ours, *row.peers):
@@ -103,23 +126,3 @@ def _summary(section: Section) -> list[Text]:
                 explained.add(entry.contender)
                 lines.append(Text(f"{entry.contender} at {row.shape}: {entry.problem}", style="red"))
     return lines
-
-
-def _outcome(outcome: Outcome) -> Text:
-    target = outcome.target
-    line = f"{target.name.capitalize()}: mean {outcome.geometric_mean:.2f}× for {target.geometric_mean:.3g}×"
-    if target.worst is not None and outcome.worst is not None:
-        line += f", worst {outcome.worst:.2f}× for {target.worst:.3g}×"
-    return Text(line) + _verdict(outcome.met)
-
-
-def _figure(figure: Figure) -> Text:
-    line = Text(f"{figure.name}: {figure.value:.4g} {figure.unit}")
-    if figure.met is None:
-        return line
-    limit = f"at most {figure.at_most:g}" if figure.at_least is None else f"at least {figure.at_least:g}"
-    return line + Text(f", for a target of {limit}") + _verdict(figure.met)
-
-
-def _verdict(met: bool) -> Text:
-    return Text(": met", style="green") if met else Text(": missed", style="yellow")

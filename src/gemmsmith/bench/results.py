@@ -1,8 +1,10 @@
 """The records that every device's benchmark returns, and the summaries derived from them."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import geometric_mean
 from typing import Any
+
+_NOISE = 1.05  # the factor by which a rate may pass its ceiling by chance
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,18 @@ class Comparison:
         return min(times) / self.ours.seconds
 
 
+def with_ceiling(comparison: Comparison, shares: dict[str, float]) -> Comparison:
+    """Name the nearest ceiling. One that is clearly passed does not bind, as for weights in a cache."""
+    binding = {name: share for name, share in shares.items() if share <= _NOISE}
+    if not binding:
+        return comparison
+    nearest = max(binding, key=binding.__getitem__)
+    return replace(comparison, ceiling_share=binding[nearest], ceiling=nearest)
+
+
 @dataclass(frozen=True)
 class Target:
-    """The least ratios that the project aims for."""
+    """The least ratios to expect. They appear in the JSON alone, for scripts that watch for a loss."""
 
     geometric_mean: float
     worst: float | None = None
