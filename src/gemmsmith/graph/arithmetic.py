@@ -288,6 +288,7 @@ OPS.update(
     min=_function(np.minimum, smallest),
     abs=_function(np.abs, abs),
     round=_function(np.rint),
+    round_within=_function(lambda x, low, high: np.rint(np.clip(x, low, high))),
     pow=_function(_in_float64(np.power)),
     exp_of_negative=_function(np.exp),
     erf=_function(np.vectorize(math.erf, otypes=[np.float64])),

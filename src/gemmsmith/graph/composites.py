@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.dtypes import FLOAT32, FLOAT64, NIBBLES, DType
+from ..core.dtypes import FLOAT32, FLOAT64, INT32, NIBBLES, DType
 from ..core.sizes import Int, same
 from .arithmetic import apply, cast, elementwise, mean, number, reduce, widened
 from .indexing import counter, gather
@@ -95,15 +95,21 @@ def layer_norm(
 
 def quantize(x: Node, scale: Node, zero: Node) -> Node:
     """round(x / scale) + zero, clipped to the type of `zero`."""
-    if zero.dtype.is_float or zero.dtype in NIBBLES:
+    if zero.dtype.is_float or zero.dtype.bits not in (8, 16):
         raise Declined(f"nothing is quantised to {zero.dtype}")
     return elementwise("quantize", [x, scale, zero], zero.dtype)
 
 
 def _expand_quantize(node: Node) -> Node:
-    x, scale, zero = (cast(each, FLOAT32) for each in node.inputs)
-    steps = apply("add", apply("round", apply("div", x, scale)), zero)
-    return cast(clamp(steps, node.dtype.lowest, node.dtype.highest), node.dtype)
+    return to_levels(*node.inputs, node.dtype.lowest, node.dtype.highest)
+
+
+def to_levels(x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
+    """`quantize` spelt out. The bounds are whole, so clipping before rounding gives the same levels."""
+    bounds = (apply("sub", bound, cast(zero, FLOAT32)) for bound in (lowest, highest))
+    ratios = apply("div", cast(x, FLOAT32), cast(scale, FLOAT32))
+    steps = elementwise("round_within", [ratios, *bounds], INT32)
+    return cast(apply("add", steps, cast(zero, INT32)), zero.dtype)
 
 
 def _fold_quantize(node: Node, x: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:

@@ -74,25 +74,25 @@ class VectorMath:
             return _by_lane("tanh", x)
         small = self.exp(self.abs(x) * -2.0)
         far = intrinsic("copysign", (1.0 - small) / (1.0 + small), x)
-        return select(self.abs(x) < 0.3, x * self._polynomial(x * x, _TANH_SERIES), far)
+        return select(self.abs(x) < 0.3, x * self.polynomial(x * x, _TANH_SERIES), far)
 
     def log1p(self, x: Value) -> Value:
         if x.type.bits == 64:
             return _by_lane("log1p", x)
         ratio = x / (x + 2.0)
-        logarithm: Value = ratio * self._polynomial(ratio * ratio, _ATANH_SERIES)
+        logarithm: Value = ratio * self.polynomial(ratio * ratio, _ATANH_SERIES)
         return logarithm
 
     def normal_tail(self, x: Value) -> Value:
         if x.type.bits == 64:
             tail: Value = _by_lane("erfc", x * math.sqrt(0.5)) * 0.5
             return tail
-        return self._exp2(self._polynomial(x, _LOG2_TAIL))
+        return self._exp2(self.polynomial(x, _LOG2_TAIL))
 
     def softmax_weight(self, x: Value, coarse: bool = False) -> Value:
         """2^x, but zero well before it or its products would be subnormal, and so slow."""
         fit = _COARSE_EXP2 if coarse else _EXP2
-        power = self._isa.exp2(x, lambda fraction: self._polynomial(fraction, fit))
+        power = self._isa.exp2(x, lambda fraction: self.polynomial(fraction, fit))
         return select(x < _LEAST_WEIGHT, 0.0, self._exp2_in_range(x, fit) if power is None else power)
 
     def _exp2(self, x: Value) -> Value:
@@ -101,10 +101,10 @@ class VectorMath:
     def _exp2_in_range(self, x: Value, fit: Sequence[float]) -> Value:
         shifted = x + (_ROUNDER + 127)
         power = (shifted.view(I32) << 23).view(F32)
-        result: Value = self._polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
+        result: Value = self.polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
         return result
 
-    def _polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         total = constant(x.type, coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = self.fma(total, x, coefficient)

@@ -65,7 +65,8 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     )
     crossed = CrossedPairs(AVX2, INT32, INT16, INT16, 2, 0.53 if cpu.is_zen else 0.62, vpmaddwd(256))
     yield from rows.exact_products(crossed, octets).kernels({"interleaved": [(4, 2)]})
-    seven = SevenBitProducts(AVX2, INT32, UINT8, INT8, depth=4, cycles=0.9)
+    one_multiplier = cpu.name in ("znver1", "znver2")  # for integers; each step here multiplies twice
+    seven = SevenBitProducts(AVX2, INT32, UINT8, INT8, depth=4, cycles=1.3 if one_multiplier else 0.95)
     yield from rows.exact_products(seven, octets._replace(seven_bits=True)).kernels(
         {"hybrid": [(5, 2), (3, 3)], "gemv": [(1, 6)]}
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math as constants
 from collections.abc import Sequence
 
+from ...core.epilogue import ACTIVATIONS
 from ..compiler.ir import F64, I64, Value, constant, intrinsic, select
 from ..compiler.maths import VectorMath
 
@@ -18,13 +19,24 @@ _ERF_TERMS_FOR_FLOAT32 = 9
 # The first part has 24 bits, so that its multiples are exact.
 _PI_PARTS = (3.1415927410125732, -8.742278000372485e-08)
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+# A minimax fit of the normal tail's logarithm up to `_TAIL_END`, lowest power first.
+_LOG_TAIL = (
+    -0.693147181,
+    -0.797893067,
+    -0.318241786,
+    -0.0365395917,
+    0.00508978122,
+    -0.000223812635,
+    -8.51893147e-05,
+    2.11305099e-05,
+    -2.09343459e-06,
+    8.0606876e-08,
+)
+_TAIL_END = 7.0
 
 
 def _series(math: VectorMath, x: Value, coefficients: Sequence[float]) -> Value:
-    total, square = constant(x.type, coefficients[-1]), x * x
-    for coefficient in reversed(coefficients[:-1]):
-        total = math.fma(total, square, coefficient)
-    odd: Value = total * x
+    odd: Value = math.polynomial(x * x, coefficients) * x
     return odd
 
 
@@ -57,6 +69,17 @@ def erf(math: VectorMath, x: Value) -> Value:
     return select(
         distance < 1.0, _series(math, x, _ERF[: None if x.type.bits == 64 else _ERF_TERMS_FOR_FLOAT32]), far
     )
+
+
+def gelu(math: VectorMath, x: Value, *_: Value) -> Value:
+    """Unlike the epilogue's shorter fit, it keeps the relative error small far into the negative tail."""
+    if x.type.bits == 64:
+        exact: Value = ACTIVATIONS["gelu"](math, x, None, None)
+        return exact
+    distance = math.abs(x)
+    tail = distance * math.exp(math.polynomial(distance, _LOG_TAIL))
+    result: Value = math.clamp(x, 0.0, constants.inf) - select(distance < _TAIL_END, tail, 0.0)
+    return result
 
 
 def log(math: VectorMath, x: Value) -> Value:

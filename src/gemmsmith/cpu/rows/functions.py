@@ -89,8 +89,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     **ACTIVATIONS,  # which take two parameters after x
     **{name: _plain(getattr(operator, name)) for name in ("add", "sub", "mul", "eq", "lt", "le", "xor")},
     **{name: getattr(elementary, name) for name in ("exp", "log", "sin", "cos", "erf", "floor", "ceil")},
+    "gelu": elementary.gelu,
     "pow": elementary.power,
     "round": elementary.nearest,
+    "round_within": lambda math, x, low, high: math.round(math.clamp(x, low, high)),  # to int32
     "and": _plain(operator.and_),
     "or": _plain(operator.or_),
     "not": _plain(operator.invert),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 
-from ...core.dtypes import BFLOAT16, FLOAT32, FLOATS, INT32
+from ...core.dtypes import BFLOAT16, FLOAT32, FLOATS, INT8, INT32
 from ...core.quantized import BLOCK_UNIT, Quantized
 from ...operators.packed import Packed, pack
 from ...operators.quantize import quantize
-from ..composites import EXPANSIONS
+from ..arithmetic import apply, reduce
+from ..composites import EXPANSIONS, to_levels
 from ..ir import Node, ancestors, evaluate
 from ..products import revised, scaling_of
 from ..views import concat, expand, peel, split
@@ -119,3 +120,19 @@ def pack_weights(node: Node) -> Node | None:
     quantize_input = graph.settings.quantize_input if kind not in (None, "bfloat16") else None
     packed = graph.packed(graph.weights.packed(b, form, make), quantize_input)
     return revised(node, b=packed, b_scale=None, b_zero=None)
+
+
+@rewrite("pack", "product")
+def quantized_rows(node: Node) -> Node | None:
+    """The step that makes the rows also quantises them. Otherwise every thread would, for its own columns."""
+    a, b = node.operands["a"], node.operands["b"]
+    if b.attributes.get("quantize_input") != "row" or a.dtype is not FLOAT32 or a.constant:
+        return None
+    weights = b.attributes["weights"]
+    in_blocks = weights._side.scaling and weights._side.scaling.block
+    if in_blocks or b.dtype is not INT8 or b.rank != 2 or node.attributes["form"].convolution or 0 in b.shape:
+        return None
+    scale = apply("div", reduce("reduce_max", apply("abs", a), [-1]), INT8.highest)
+    divisor, zero = apply("select", apply("eq", scale, 0), 1, scale), node.graph.constant(0, INT8)
+    levels = to_levels(a, divisor, zero, -INT8.highest, INT8.highest)
+    return revised(node, a=levels, a_scale=scale, b=node.graph.packed(weights))
