@@ -27,10 +27,18 @@ class Isa:
     pointers: int = 24  # to rows and panels, that an inner loop can keep in general registers
     switches_prefetches: bool = False  # at run time, in the inner loop; Arm's widest tiles would spill
     stream_distance: int = 0  # bytes to prefetch ahead in a long run, if that helps the hardware
+    claims_stores: bool = False  # a store of results is preceded by `claim`
     simple_cost: float = 1.0  # of a shift or a conversion beside a multiplication; less with spare pipes
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def claim(self, address: Value) -> None:
+        """Ask for a line that is about to be written.
+
+        Stores take their lines from other cores one after another, whereas these requests overlap.
+        """
+        address.prefetch(2)
 
     def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
         """If `looks_up_nibbles`: the float32 that the low four bits of each word select."""

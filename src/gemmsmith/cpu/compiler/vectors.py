@@ -65,6 +65,9 @@ def store_lanes(
     isa: Isa, address: Value, value: Value, count: Value | None, step: Value | None = None
 ) -> None:
     type = value.type
+    if step is None and isa.claims_stores:
+        for offset in range(0, type.size, isa.vector_bytes):
+            isa.claim(address + offset)
     if step is None and count is None:
         address.store(value)
     elif step is None and count is not None and type.bits in isa.masked_bits and isa.masks_stores:

@@ -5,6 +5,7 @@ One call takes several tiles of rows. The epilogue is compiled in, and finishes 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -89,16 +90,16 @@ class Shallow:
     def _prefetch_next_strip(self, tile: Tile, targets: list[Value]) -> None:
         """Its lines of the result, and of a residual or a gate."""
         work, job, size = tile.work, tile.work.job, self.output.epilogue.result.itemsize
-        runs = [(target + (job.prefetch.out_distance + tile.column * size), size) for target in targets]
+        columns = tile.vectors * self.multiplier.lanes
+        for target, line in itertools.product(targets, range(0, columns * size, CACHE_LINE)):
+            self.isa.claim(target + (job.prefetch.out_distance + tile.column * size) + line)
         for name, source in self.output.terms:
             if source.by_row and not source.by_batch and source.columns == "contiguous":
                 term, size = job.term(name), source.dtype.itemsize
                 first = work.row + tile.first_row + job.blocks.strip_rows
                 start = term.start + first * term.rows.stride + tile.column * size
-                runs += [(start + term.rows.stride * row, size) for row in range(self.rows)]
-        for start, size in runs:
-            for line in range(0, tile.vectors * self.multiplier.lanes * size, CACHE_LINE):
-                (start + line).prefetch(2)
+                for row, line in itertools.product(range(self.rows), range(0, columns * size, CACHE_LINE)):
+                    (start + term.rows.stride * row + line).prefetch(2)
 
 
 def _joined(sums: Sums, row: int, first: int, count: int) -> Value:

@@ -121,7 +121,7 @@ def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
     with when((work.job.prefetch.out & work.last) != 0), loop(0, work.rows) as row:
         start = entry_of(work.out_rows, row) + tile.column * step
         for column in range(0, tile.vectors * multiplier.lanes, CACHE_LINE // multiplier.sums.itemsize):
-            (start + step * column).prefetch(2)
+            tile.isa.claim(start + step * column)
     if multiplier.in_registers:
         prefetch_elementwise(work, 0, work.rows, tile.column, tile.vectors * multiplier.lanes)
 

@@ -140,8 +140,8 @@ class TileProducts(Multiplier):
             prefetch_elementwise(work, fetched.value, stop, tile.column, vectors * self.lanes)
             with loop(fetched.value, stop) as index:
                 start = entry_of(work.out_rows, index) + out_offset
-                start.prefetch(2)
-                (start + out_reach).prefetch(2)
+                self.isa.claim(start)
+                self.isa.claim(start + out_reach)
             fetched.add(row_step)
 
         def multiply_step(k: Value) -> None:

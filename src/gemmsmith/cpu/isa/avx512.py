@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
-from ..compiler.ir import F32, I16, I32, Value, call, constant
+from ..compiler.ir import F32, I16, I32, VOID, Value, assembly, call, constant
 from ..gemm import kernel as rows
 from ..gemm.kernel import CpuKernel, Tiles
 from ..gemm.layout import PanelLayout
@@ -20,6 +20,9 @@ _NEAREST, _CURRENT_ROUNDING = 8, 4
 
 @dataclass(frozen=True)
 class Avx512(X86):
+    def claim(self, address: Value) -> None:
+        assembly("prefetchw ($0)", "r", VOID, address)
+
     def look_up_nibbles(self, words: Value, table: Sequence[float]) -> Value:
         # vpermps ignores all but an index's low four bits, so it masks and converts at once.
         return call("llvm.x86.avx512.permvar.sf.512", F32 * 16, constant(F32 * 16, table), words)
@@ -44,6 +47,7 @@ AVX512 = Avx512(
     converts_half=True,
     looks_up_nibbles=True,
     stream_distance=1024,
+    claims_stores=True,
     attributes='"tune-cpu"="icelake-server" "min-legal-vector-width"="512" "prefer-vector-width"="512"',
 )
 AVX512_VNNI = replace(AVX512, name="avx512vnni", features=(*AVX512.features, "avx512vnni"))

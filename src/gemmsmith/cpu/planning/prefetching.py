@@ -88,7 +88,8 @@ class _Planner:
         problem, top, blocking, size = self._problem, self._top, self._blocking, self._top.out.dtype.itemsize
         large = top.batches * top.m * top.n * size > 2 * self._caches.l1
         short = self._columns(top) * size <= _SHORT_RUN
-        fields = {"out": int(large and short and top.out.contiguous)}
+        shared = self._split.threads > 1 and not blocking.near_l3  # other cores last read those lines
+        fields = {"out": int(((large and short) or shared) and top.out.contiguous)}
         # The hardware follows one run in each page, so it needs no help with rows that long.
         dense = 0 < top.a.access.rows.stride < min(2 * top.k * top.a.dtype.itemsize, PAGE)
         if top.window or top.routing or not (dense and top.a.contiguous) or blocking.blocks > 1:

@@ -42,7 +42,7 @@ from ..compiler.ir import (
     when,
 )
 from ..compiler.isa import Isa
-from ..compiler.vectors import convert, load_lanes, round_down, storage_type
+from ..compiler.vectors import convert, load_lanes, round_down, storage_type, store_lanes
 from ..host.memory import CACHE_LINE
 from . import tiles
 from .tiles import Finishing, Inputs, Outputs, fill_padding
@@ -101,7 +101,7 @@ class TransformInputs:
                 for value in itertools.chain.from_iterable(
                     on_both_axes(self.transform.of_inputs, pixel, size)
                 ):
-                    target.store(value)
+                    store_lanes(self.isa, target, value, None)
                     target += stride
 
             with job.common.shares.each_tile(first, stop) as place:
@@ -172,7 +172,7 @@ class Multiply:
                 for place, total in places:
                     total.add(place.load(vector))
             for place, total in places:
-                place.store(total.value)
+                store_lanes(self.isa, place, total.value, None)
 
 
 class _Strip(NamedTuple):

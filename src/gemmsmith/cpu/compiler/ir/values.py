@@ -123,9 +123,9 @@ class Value:
     def store(self, value: Value) -> None:
         body().lines.append(f"store {value}, {self}, align 1")
 
-    def prefetch(self, level: int = 1, to_write: bool = False) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Ask for this address in the cache of `level`; it never faults."""
-        call("llvm.prefetch.p0", VOID, self, *(constant(I32, x) for x in (int(to_write), 4 - level, 1)))
+        call("llvm.prefetch.p0", VOID, self, constant(I32, 0), constant(I32, 4 - level), constant(I32, 1))
 
     def acquire(self) -> Value:
         return emit(I64, f"load atomic i64, {self} acquire, align 8")
