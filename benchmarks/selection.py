@@ -2,15 +2,18 @@
 
 import argparse
 import math
+import pickle
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import gemmsmith as gs
+from gemmsmith.cpu.device import host_backend
 
 TOLERANCE = 1.05
 MOST_PRODUCTS = 1e8  # so that every candidate can be timed many times
@@ -60,19 +63,22 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save", type=Path, help="keep the timings in this file, for fit_costs.py")
     arguments = parser.parse_args()
     gs.set_num_threads(arguments.threads)
     rng = np.random.default_rng(arguments.seed)
     values = rng.uniform(-100, 100, 1 << 16).astype(arguments.dtype)
     shapes = [random_shape(rng) for _ in range(arguments.shapes)]
     passes = [[time_candidates(shape, values) for shape in shapes] for _ in range(PASSES)]
-    losses = []
+    losses, kept = [], {}
     for (m, n, k), timings in zip(shapes, zip(*passes, strict=True), strict=True):
-        seconds = {name: min(timing[name] for timing in timings) for name in timings[0]}
+        seconds = kept[m, n, k] = {name: min(timing[name] for timing in timings) for name in timings[0]}
         chosen, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
         losses.append(seconds[chosen] / seconds[best])
         if losses[-1] > TOLERANCE:
             print(f"{m}×{n}×{k}: {chosen} takes {losses[-1]:.2f}× the time of {best}")
+    if arguments.save:
+        arguments.save.write_bytes(pickle.dumps((host_backend().cpu, arguments.dtype, kept)))
     share = np.mean(np.array(losses) <= TOLERANCE)
     print(
         f"Within 5% of the best on {share:.1%} of {len(losses)} shapes; "

@@ -101,7 +101,8 @@ def quantize(x: Node, scale: Node, zero: Node) -> Node:
 
 
 def _expand_quantize(node: Node) -> Node:
-    return to_levels(*node.inputs, node.dtype.lowest, node.dtype.highest)
+    x, scale, zero = node.inputs
+    return to_levels(x, scale, zero, node.dtype.lowest, node.dtype.highest)
 
 
 def to_levels(x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:

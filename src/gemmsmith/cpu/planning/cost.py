@@ -1,6 +1,6 @@
 """The estimate: what a region of the result costs one thread, in cycles of a nominal 3 GHz core.
 
-It need only rank kernels and splits. The constants were fitted on Zen 3, Zen 4 and Emerald Rapids.
+It need only rank kernels and splits.
 """
 
 from __future__ import annotations
@@ -12,32 +12,26 @@ from ...core.sizes import ceil_div, round_up
 from ..host.machine import Cpu
 from ..host.memory import CACHE_LINE, PAGE
 from .blocking import Blocking
+from .constants import COSTS, Costs
 from .route import placement_of_a, placement_of_b
 
 CLOCK = 3e9
 
-# Bytes per cycle that one core draws from each level, and that all cores draw from memory together.
-_L2_RATE, _MEMORY_RATE, _SHARED_MEMORY_RATE = 28.0, 6.0, 40.0
-_NEAR_L3_RATE, _FAR_L3_RATE = 18.0, 7.5
-_TASK, _STRIP, _TILE = 150, 50, 25
-_UNIT_TASK, _UNIT_STRIP, _UNIT_ROW = 500, 60, 20  # more, for a matrix unit
-_SHALLOW_TASK, _SHALLOW_TILE = 1000, 8  # the first leaves small products to code that is already compiled
 _FEW_ROWS, _DECODED_ROWS = 64, 8
-# Where cores share a row of the result, their prefetchers take each other's lines. A longer K hides that.
-_SHARED_ROW, _SHALLOW = 120, 192
-_SPLITTING = 0.2  # cycles to cut an element of A into pieces
-_PACKING = {"rows": 3.5, "columns": 4.5, "strided": 14.0}  # cycles per 32 bytes of an unpacked B
-# Cycles per element of an A whose rows are not contiguous.
-_GATHERING = {"columns": 0.5, "strided": 1.2, "ordered": 1.5}
+_SHALLOW = 192  # a longer K hides `Costs.shared_row`
 
 
 def byte_rate(cpu: Cpu, size: float, threads: int) -> float:
     """Bytes per cycle that each thread draws, when together they pass over `size` bytes at every call."""
     if size <= threads * cpu.caches.l2:
-        return _L2_RATE * (2 if size <= cpu.caches.l1 else 1)
+        return COSTS.l2_rate * (2 if size <= cpu.caches.l1 else 1)
     if size <= cpu.caches.l3:
-        return _NEAR_L3_RATE if cpu.is_zen or cpu.caches.l2 < 1 << 20 else _FAR_L3_RATE
-    return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
+        return COSTS.near_l3_rate if cpu.near_l3 else COSTS.far_l3_rate
+    return _memory_rate(COSTS, threads)
+
+
+def _memory_rate(costs: Costs, threads: int) -> float:
+    return min(costs.memory_rate, costs.shared_memory_rate / threads)
 
 
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
@@ -48,14 +42,16 @@ def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
 
 
 class Cost:
-    def __init__(self, blocking: Blocking) -> None:
+    def __init__(self, blocking: Blocking, costs: Costs = COSTS) -> None:
+        self._costs = costs
         self._blocking, self._problem, self._kernel = blocking, blocking.problem, blocking.kernel
         self._route, self._multiplier = blocking.route, blocking.route.multiplier
         self._l2 = blocking.caches.l2
-        self._l3_rate = _NEAR_L3_RATE if blocking.near_l3 else _FAR_L3_RATE
+        self._l3_rate = costs.near_l3_rate if blocking.near_l3 else costs.far_l3_rate
 
     def of_region(self, rows: int, columns: int, threads: int) -> float:
         """The pipes and the memory work at once, though not perfectly."""
+        costs = self._costs
         blocking, problem, kernel = self._blocking, self._problem, self._kernel
         strips = ceil_div(rows, blocking.strip_rows)
         weights = problem.k * round_up(columns, kernel.layout.width)
@@ -64,9 +60,10 @@ class Cost:
         busy = self.multiplying(rows, columns) + self._around_the_kernel(rows, columns)
         calls = strips * blocking.blocks * ceil_div(columns, blocking.span)
         on_unit = not self._multiplier.in_registers
-        busy += _TASK + _STRIP * calls + on_unit * (_UNIT_TASK + _UNIT_STRIP * calls + _UNIT_ROW * rows)
+        busy += costs.task + costs.strip * calls
+        busy += on_unit * (costs.unit_task + costs.unit_strip * calls + costs.unit_row * rows)
         if threads > 1 and columns < problem.n and problem.k <= _SHALLOW:
-            busy += _SHARED_ROW * rows
+            busy += costs.shared_row * rows
         if self._route.pack_b or self._route.expand_b:
             # Rows that do not fit scratch together each prepare B again.
             again = rows > _FEW_ROWS and not blocking.keeps_b(columns)
@@ -75,24 +72,34 @@ class Cost:
         if kernel.method.b_in_place and not kernel.method.streams_b:
             busy += self._reading_in_place(strips, columns, fetching)
         elif kernel.method.streams_b:
-            # Only the first pass over B overlaps with fetching it.
-            busy += (strips - 1) * (b_bytes / _L2_RATE * (0 if on_unit else 0.3) + 0.5 * fetching / strips)
-            if strips > 1 and b_bytes > blocking.caches.l1:
-                busy = max(busy, (strips - 0.5) * b_bytes / _L2_RATE)
-            if kernel.method.sweeps and strips > 2:
-                busy += 2 * blocking.blocks * rows * columns * problem.sums.itemsize / _L2_RATE  # its sums
+            busy = self._with_streams(busy, rows, columns, b_bytes, fetching)
         elif kernel.method.shallow:
-            busy += _SHALLOW_TASK + 0.5 * fetching  # nothing fetches B ahead
+            busy += costs.shallow_task + costs.unhidden_first_pass * fetching  # nothing fetches B ahead
         elif strips < kernel.vectors and (blocking.near_l3 or problem.block):
-            fetching *= 1.15  # too few tiles of rows to prefetch every panel
+            fetching *= costs.few_prefetches
         a_bytes = rows * problem.k * problem.a.dtype.itemsize
-        passes = ceil_div(columns, blocking.nc) if a_bytes > self._l2 // 2 else 1 if threads > 1 else 0.3
+        first = 1 if threads > 1 else costs.lone_a
+        passes = ceil_div(columns, blocking.nc) if a_bytes > self._l2 // 2 else first
         if not self._route.stage_a:
             busy = self._with_a_in_place(busy, rows, columns)
         fetching += a_bytes * passes / self._l3_rate
-        return max(busy, fetching) + 0.25 * min(busy, fetching)
+        return max(busy, fetching) + costs.unhidden * min(busy, fetching)
+
+    def _with_streams(self, busy: float, rows: int, columns: int, b_bytes: float, fetching: float) -> float:
+        """Only the first pass over B overlaps with fetching it."""
+        costs, blocking = self._costs, self._blocking
+        strips, from_l2 = ceil_div(rows, blocking.strip_rows), b_bytes / costs.l2_rate
+        again = from_l2 * costs.unhidden_later_pass * self._multiplier.in_registers
+        busy += (strips - 1) * (again + costs.unhidden_first_pass * fetching / strips)
+        if strips > 1 and b_bytes > blocking.caches.l1:
+            busy = max(busy, (strips - 0.5) * from_l2)
+        if self._kernel.method.sweeps and strips > 2:
+            sums = rows * columns * self._problem.sums.itemsize
+            busy += 2 * blocking.blocks * sums / costs.l2_rate
+        return busy
 
     def multiplying(self, rows: int, columns: int) -> float:
+        costs = self._costs
         blocking, multiplier, vectors = self._blocking, self._multiplier, self._kernel.vectors
         height = blocking.mr
         (tall, short), (wide, narrow) = divmod(rows, height), divmod(columns, blocking.nr)
@@ -101,18 +108,21 @@ class Cost:
             steps = ceil_div(self._problem.k, multiplier.depth)
             finishing = self._finishing_cycles() - 2 * (self._problem.sums is self._problem.epilogue.result)
             tiles = [
-                steps * self._step(height, width) + _SHALLOW_TILE + height * width * finishing
+                steps * self._step(height, width) + costs.shallow_tile + height * width * finishing
                 for width in (vectors, 1)
             ]
             return strips * (wide * tiles[0] + ceil_div(narrow, multiplier.lanes) * tiles[1])
         if self._kernel.method.along_k:
             steps, wide, narrow = ceil_div(self._problem.k, multiplier.lanes), wide + bool(narrow), 0
-            ending = _TILE + 2.5 * sums
+            ending = costs.tile + costs.add_lanes * sums
         else:
             steps, narrow = ceil_div(self._problem.k, multiplier.depth), ceil_div(narrow, multiplier.lanes)
-            ending = _TILE + sums * ((1 if blocking.blocks == 1 else 1.5) + 2.5 * multiplier.trailers)
+            ending = costs.tile + sums * (
+                (costs.store if blocking.blocks == 1 else costs.store_and_resume)
+                + costs.add_lanes * multiplier.trailers
+            )
         endings = blocking.blocks * ending + (
-            0 if self._route.stage_a else _TILE * (self._route.segments - 1)
+            0 if self._route.stage_a else costs.tile * (self._route.segments - 1)
         )
         column = tall * self._step(height, vectors) + (self._step(short, vectors) if short else 0)
         edge = strips * self._step(height, narrow) if narrow else 0
@@ -120,6 +130,7 @@ class Cost:
 
     def _step(self, rows: int, vectors: int) -> float:
         """One multiplication deep, for a whole tile: bound by the pipes, the loads or the latency."""
+        costs = self._costs
         multiplier = self._multiplier
         if (own := multiplier.step_cycles(rows, vectors)) is not None:
             return own
@@ -128,43 +139,54 @@ class Cost:
         pipes = vectors * (rows * multiplier.cycles + multiplier.widening_cycles(self._route.multiplied))
         if self._kernel.method.along_k:  # whole vectors of both, which often straddle two cache lines
             size = multiplier.isa.vector_bytes
-            loaded_per_cycle = 32 if size >= CACHE_LINE and rows > 1 else 42
-            return max(pipes, (rows + vectors) * size / loaded_per_cycle, 4.0) * 1.05
-        # Each load takes a little even when loads are not the limit, and B's come from further away.
+            loaded_per_cycle = (
+                costs.straddling_dot_rate if size >= CACHE_LINE and rows > 1 else costs.dot_rate
+            )
+            return max(pipes, (rows + vectors) * size / loaded_per_cycle, costs.latency) * costs.dot_factor
         spilled = max(0, rows + vectors - multiplier.isa.pointers)
-        latency = 0.0 if multiplier.a_in_blocks else 4.0  # each block has sums of its own
-        return max(pipes, 0.55 * (rows + vectors), latency) + 0.03 * rows + 0.12 * vectors + 0.5 * spilled
+        latency = 0.0 if multiplier.a_in_blocks else costs.latency  # each block has sums of its own
+        loads = costs.load_of_a * rows + costs.load_of_b * vectors + costs.spilled_pointer * spilled
+        return max(pipes, costs.load * (rows + vectors), latency) + loads
 
     def _preparing_b(self, weights: int, columns: int, fetching: float) -> float:
         """Packing and widening."""
+        costs = self._costs
         blocking, problem, multiplier, cycles = self._blocking, self._problem, self._multiplier, 0.0
         if self._route.pack_b:
             placement = "strided" if self._kernel.method.along_k else placement_of_b(problem.b, problem.n)
-            cycles += weights * problem.b.dtype.itemsize / 32 * _PACKING[placement]
-            cycles += 0.7 * fetching + 100 * blocking.blocks * ceil_div(columns, blocking.nc)
+            cycles += weights * problem.b.dtype.itemsize / 32 * getattr(costs, f"packing_{placement}")
+            cycles += costs.unhidden_in_place * fetching + costs.packed_block * blocking.blocks * ceil_div(
+                columns, blocking.nc
+            )
         if self._route.expand_b:
             vectors = weights / multiplier.depth / multiplier.lanes
-            cycles += vectors * (2.2 + multiplier.widening_cycles(self._route.weights))
-            cycles += _TILE * blocking.blocks * ceil_div(columns, self._kernel.layout.width)
+            cycles += vectors * (costs.expanded_vector + multiplier.widening_cycles(self._route.weights))
+            cycles += costs.tile * blocking.blocks * ceil_div(columns, self._kernel.layout.width)
         return cycles
 
     def _around_the_kernel(self, rows: int, columns: int) -> float:
         """Staging A, and the output stage."""
+        costs = self._costs
         problem, multiplier, per_row = self._problem, self._multiplier, 0.0
         vector_bytes = multiplier.isa.vector_bytes
         if not self._route.fused:
-            per_row += 4 + ceil_div(columns * 4, vector_bytes) * self._finishing_cycles()
+            per_row += costs.finishing_row + ceil_div(columns * 4, vector_bytes) * self._finishing_cycles()
         if self._route.stage_a:
-            per_element = _GATHERING.get(placement_of_a(problem), 2.0 * multiplier.a.itemsize / vector_bytes)
-            per_element += _SPLITTING * multiplier.splits
-            per_row += 20 * self._route.segments + problem.k * (
-                per_element + 0.6 * bool(problem.quantize_input)
+            copying = costs.staged_vector * multiplier.a.itemsize / vector_bytes
+            per_element = getattr(costs, f"gathering_{placement_of_a(problem)}", copying)
+            per_element += costs.splitting * multiplier.splits
+            per_row += costs.segment * self._route.segments + problem.k * (
+                per_element + costs.quantizing * bool(problem.quantize_input)
             )
         return rows * per_row
 
-    def _finishing_cycles(self) -> int:
+    def _finishing_cycles(self) -> float:
         """Of the output stage, for a vector."""
-        return 3 if self._problem.epilogue.activation in (None, "clamp") else 12
+        return (
+            self._costs.finishing
+            if self._problem.epilogue.activation in (None, "clamp")
+            else self._costs.activation
+        )
 
     def _with_a_in_place(self, busy: float, rows: int, columns: int) -> float:
         blocking, problem = self._blocking, self._problem
@@ -173,30 +195,32 @@ class Cost:
             and min(rows, blocking.mr) > 4
             and blocking.nc > blocking.nr
         ):
-            busy *= 1.03  # the tile's rows crowd into the same sets of L1, and are gone for the next tile
+            busy *= self._costs.crowded_rows
         row_bytes = problem.k * problem.a.dtype.itemsize
         if blocking.near_l3 and min(rows, blocking.rows_in_scratch(columns)) * row_bytes > blocking.caches.l3:
             # A small L2 makes narrow chunks, and each waits for A to come from memory again.
-            busy += rows * row_bytes * (ceil_div(columns, blocking.nc) - 1) / _MEMORY_RATE
+            busy += rows * row_bytes * (ceil_div(columns, blocking.nc) - 1) / self._costs.memory_rate
         return busy
 
     def _rate_of_b(self, b_bytes: float, columns: int, threads: int) -> float:
         """A thread that meets the same B at every call keeps it in L2 if it fits."""
+        costs = self._costs
         problem = self._problem
         everything = b_bytes * problem.batches * problem.n / columns
         if problem.block and problem.m <= _DECODED_ROWS:
             # Weights in blocks are a language model's, whose other layers push them out of the caches.
-            return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
+            return _memory_rate(costs, threads)
         kept = problem.packed or threads == 1 or slices_stay_in_l2(problem, columns, self._l2)
         if kept and max(b_bytes, everything / threads) <= self._l2:
             # The fuller L2 is, the more of B is lost to the other thread of a core.
-            return _L2_RATE / (1 + (threads > 1) * b_bytes / self._l2)
+            return costs.l2_rate / (1 + (threads > 1) * b_bytes / self._l2)
         if everything <= self._blocking.caches.l3:
             return self._l3_rate
-        return min(_MEMORY_RATE, _SHARED_MEMORY_RATE / threads)
+        return _memory_rate(costs, threads)
 
     def _reading_in_place(self, strips: int, columns: int, fetching: float) -> float:
         """Each row of an unpacked B has a line and perhaps a page of its own, in few cache sets."""
+        costs = self._costs
         blocking = self._blocking
         stride = abs(self._problem.b.access.rows.stride)
         if blocking.depth * stride <= blocking.caches.l1 * 3 // 4:
@@ -208,7 +232,13 @@ class Cost:
         conflicting = blocking.depth * (stride & -stride) > self._l2 // 2
         # The first pass waits for each row that no prefetcher can foresee.
         reach = 2 * self._l2 if blocking.near_l3 or strips == 1 else self._l2
-        waiting = 60 / strips if stride >= 2048 and self._problem.k * stride > reach and not near else 0
+        waiting = (
+            costs.unforeseen_row / strips
+            if stride >= 2048 and self._problem.k * stride > reach and not near
+            else 0
+        )
         crowded = stride % 1024 == 0 and strips > 2 and not blocking.near_l3  # in L1
-        loading = 4.0 if conflicting else max(1.4, crowded * self._kernel.vectors)
-        return steps * (waiting + loading) + fetching * (2 if conflicting else 0.7)
+        loading = (
+            costs.conflicting_row if conflicting else max(costs.row_in_place, crowded * self._kernel.vectors)
+        )
+        return steps * (waiting + loading) + fetching * (2 if conflicting else costs.unhidden_in_place)
