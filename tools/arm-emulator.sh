@@ -57,7 +57,7 @@ PYTHON
     "$python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
         --no-warn-conflicts --target "$folder/wheels" --only-binary :all: --python-version $arm_python \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        --requirement "$downloads/requirements.txt" 'ml_dtypes<0.6'
+        --requirement "$downloads/requirements.txt" 'ml_dtypes<0.6' onnx
 }
 
 # Left to choose, NumPy's OpenBLAS takes SME to imply SVE. Without byte code, imports take three times as long.

@@ -47,6 +47,13 @@ def check_attention(seeds):
     return attention.check_attention(host_backend().instruction_sets[0], seeds, announce)
 
 
+def run_model(path, feeds):
+    from gemmsmith.onnx import InferenceSession  # slow to import
+
+    session = InferenceSession(path)
+    return [session.run(None, feed) for feed in feeds]
+
+
 def check_format(name):
     """What is wrong with a weight format, at one row and at many, with float and with quantised input."""
     base = verify.Case(entry="layer", b="uint4", b_format=name, n=43, k=300)

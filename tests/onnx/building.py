@@ -150,3 +150,26 @@ def check(model, *feeds, judge=by_reference, tolerance=1e-5, levels=0, options=N
 def kinds(session, feed=None, **sizes):
     """The kind of each step."""
     return [step.kind for step in session.explain(feed or feed_for(session, **sizes))]
+
+
+def encoder(layers=1, width=32, vocabulary=50):
+    """A text encoder, as torch's older exporter writes one. Its inputs are `ids` and `mask`."""
+    g = Builder(17)
+    ids, mask = (g.input(name, ["batch", "length"], np.int64) for name in ("ids", "mask"))
+    x = g.Gather(g.weight(vocabulary, width, name="words"), ids, name="embed")
+    hidden = g.Mul(g.Sub(1.0, g.Cast(g.Unsqueeze(mask, [1, 2]), to=1)), np.finfo(np.float32).min)
+
+    def linear(x, name):
+        w = g.weight(width, width, scale=width**-0.5, name=f"{name}.weight")
+        return g.Add(g.MatMul(x, w, name=name), g.weight(width))
+
+    def heads(x, order):
+        return g.Transpose(g.Reshape(x, [0, 0, 2, width // 2]), perm=order)
+
+    for layer in range(layers):
+        q, k, v = (linear(x, f"{layer}.{name}") for name in "qkv")
+        scores = g.Add(g.Div(g.MatMul(heads(q, [0, 2, 1, 3]), heads(k, [0, 2, 3, 1])), 4.0), hidden)
+        mixed = g.Transpose(g.MatMul(g.Softmax(scores), heads(v, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        x = g.Add(linear(g.Reshape(mixed, g.Shape(x)), f"{layer}.out"), x)
+        x = g.LayerNormalization(x, g.weight(width), g.weight(width))
+    return g.model(g.Identity(x, name="tokens"), g.ReduceMean(x, axes=[1], keepdims=0, name="pooled"))

@@ -44,6 +44,8 @@ _NEUTRAL = {"add": 0, "mul": 1, "or": 0}
 
 def apply(function: str, *operands: Node | Int | float) -> Node:
     """One of `cpu.rows.functions`, with broadcasting. Numbers take the type of the nodes beside them."""
+    if any(each is None for each in operands):
+        raise ValueError(f"an operand of {function} is left out")
     typed = [each for each in operands[function == "select" :] if isinstance(each, Node)]
     dtype, graph = typed[0].dtype, typed[0].graph
     if any(each.dtype is not dtype for each in typed):

@@ -205,4 +205,5 @@ def _rest_of(table: Node, indexed: int, lowering: Lowering, shape: Shape) -> Pla
 def _bad_index(checks: dict[int, tuple[tuple[str, ...], Any]], term: int, index: int) -> IndexError:
     names, limit = checks[term]
     size = f"an axis of {limit}" if type(limit) is int else "its axis"
-    return IndexError(f"node {', '.join(map(repr, names))}: the index {index} is out of range for {size}")
+    value = index if abs(index) < 1 << 46 else f"beyond {index:.0e}"  # a step reports only 48 bits
+    return IndexError(f"node {', '.join(map(repr, names))}: the index {value} is out of range for {size}")

@@ -130,8 +130,9 @@ def identity_of(op: str, dtype: DType) -> Value:
 
 
 def failure_code(term: int, index: Value) -> Value:
-    """Holds both, so that the error can name the node and the index."""
-    code: Value = (index.to(I64) << 16) | (term + 1)
+    """Holds both, so that the error can name the node and the index, as far as 48 bits hold it."""
+    index, most = index.to(I64), (1 << 47) - 1
+    code: Value = (select(index > most, most, select(index < -most, -most, index)) << 16) | (term + 1)
     return code
 
 
