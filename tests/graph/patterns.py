@@ -206,6 +206,13 @@ def precision(g, name="w"):
     return g.MatMul(rows(g), w if name else g.input("y", [WIDTH, WIDTH]))
 
 
+@pattern("quantized_rows", holds=[{"name": "skipped"}])
+def quantized_rows(g, name="w"):
+    """The test asks for int8, which holds signs exactly."""
+    w = g.constant(g.rng.integers(-1, 2, (WIDTH, WIDTH)).astype(np.float32), name)
+    return g.MatMul(g.Sign(rows(g)), w)
+
+
 @pattern("shared_input", holds=[RELU, {"other": True}, {"residual": True}])
 def shared_input(g, relu=False, other=False, residual=False):
     first = g.Add(layer(g, relu), "x" if residual else g.weight(WIDTH))

@@ -6,6 +6,8 @@ from tests.onnx.building import check, feed_for, open_natively
 
 
 def options_of(case):
+    if case.rewrite == "quantized_rows":
+        return {"weights": "int8", "quantize_input": "row", "skip": "skipped"}
     return {"weights": "bfloat16", "skip": "skipped"} if case.rewrite == "precision" else {}
 
 
