@@ -1,7 +1,7 @@
 """The manual's code runs, its links lead somewhere, and its API page names everything.
 
 A page's Python blocks run in order as one program, in an empty folder. The page is skipped if they mention
-CUDA or OpenCL and there is no such device, import a library that is not installed, or download a model.
+CUDA or OpenCL and there is no such device. `cli/test_manual.py` has the shell blocks.
 """
 
 import importlib.util
@@ -36,8 +36,6 @@ def program_of(text):
 
 def skip_unless_runnable(program):
     code = re.sub("#.*", "", program)
-    if "from_pretrained(" in code:
-        pytest.skip("downloads a model")
     for library in re.findall(r"(?m)^(?:import|from) (\w+)", code):
         if importlib.util.find_spec(library) is None:
             unavailable(f"{library} is not installed")

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import gemmsmith as gs
 from gemmsmith.bench import experts
@@ -11,6 +12,7 @@ SHAPE = Shape(16, 48, 64, mixture=Mixture(4, 2, skewed=True))
 
 
 @pytest.mark.parametrize("name", ["experts", "routing", "residual", "gate"])
+@torch.no_grad()  # the torch peer turns gradients off for good, and this turns them back on
 def test_every_contender_is_right(name):
     workload, threads = WORKLOADS[name], gs.get_num_threads()
     for contender in (Contender("gemmsmith", "gemmsmith", workload.recipe), *workload.peers):

@@ -19,13 +19,14 @@ TORCH_ACTIVATIONS: dict[str, Any] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "softplus": lambda x: functional.softplus(x, threshold=100),
     "clamp": torch.clamp,
+    "linear": lambda x, a, b: torch.add(torch.tensor(float(b)), x, alpha=a),
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_activations_agree_with_torch(name):
     x = np.linspace(0 if name == "sqrt" else -30, 30, 601)
-    parameters = (-1, 2) if name == "clamp" else ()
+    parameters = (-1, 2) if name in ("clamp", "linear") else ()
     theirs: Any = TORCH_ACTIVATIONS.get(name) or getattr(functional, name, None) or getattr(torch, name)
     np.testing.assert_allclose(
         FUNCTIONS[name](x, *parameters), theirs(torch.tensor(x), *parameters), atol=1e-12
@@ -42,6 +43,9 @@ def test_convolution_agrees_with_torch(window, rng):
         "strided_same": (1, 1, 0, 1),
         "dilated": (1, 1, 2, 2),
         "lopsided": (3, 0, 0, 4),
+        "overpadded": (2, 5, 4, 0),
+        "large": (2, 2, 3, 3),
+        "line": (18, 18, 0, 0),
     }.get(window, (0, 0, 0, 0))
     padded = functional.pad(torch.tensor(x).permute(0, 3, 1, 2), left_right_top_bottom)
     theirs = functional.conv2d(padded, torch.tensor(w).permute(3, 2, 0, 1), None, stride, 0, dilation)
