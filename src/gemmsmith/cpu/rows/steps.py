@@ -22,6 +22,7 @@ _STRIDED_CYCLES = 1.5  # for each element
 _WORTH_A_THREAD = 4000  # cycles; a barrier takes about as long
 _TASK_CYCLES = 60_000  # longer shares are cut up, so that a late thread's work can be taken over
 _MOST_TASKS_A_THREAD = 8
+_FEW_ROWS = 16
 
 
 class Operand(NamedTuple):
@@ -80,8 +81,11 @@ def add_rows(
     cycles = top(rows) * top(depth.size) * top(inner.size) * (arithmetic + _cost(inner, operands))
     threads = max(1, min(program.threads.count, int(cycles / _WORTH_A_THREAD)))
     tasks = threads * max(1, min(int(cycles / threads / _TASK_CYCLES), _MOST_TASKS_A_THREAD))
-    row_tasks = smallest(rows, tasks)
-    column_tasks = 1 if inner is reduced else max(1, min(tasks // top(rows), top(inner.size) // 64))
+    # Rows that interleave in a result, as an image's few channels do, share lines and so stay in one task.
+    woven = inner is not reduced and any(readings[i].columns == "strided" for _, i in expression.stores)
+    units = math.prod(each.size for each in outer) if woven and top(run.size) < _FEW_ROWS else rows
+    row_tasks = smallest(units, tasks)
+    column_tasks = 1 if inner is reduced else max(1, min(tasks // top(units), top(inner.size) // 64))
     job = Job.of(
         rows=rows,
         run=run.size,
