@@ -44,6 +44,7 @@ _DOT_PRODUCTS: list[Changes] = [
     {"m": 71, "n": 1, "k": 5, "view": "both", "a_layout": "padded", "out_layout": "padded"},
     {"m": 3, "n": 2, "k": 4, **_MANY},
     {"m": 4, "n": 9, "k": 9001, "batch": "both", "values": "whole"},
+    {"m": 9, "n": 6, "k": 1027, "b_layout": "dense", "batch": "both"},  # B is gathered
     {"m": 1, "n": 35, "k": 15, "a_layout": "swapped", "out_layout": "swapped"},
 ]
 
@@ -53,7 +54,7 @@ def cases(kernel: SmallKernel, level: Level) -> Iterator[Case]:
     base = Case(kernel=kernel.name, b_layout="transposed" if kernel.along_k else "dense")
     shapes = _DOT_PRODUCTS if kernel.along_k else _OUTER_PRODUCTS
     if level == "full":
-        sides = ("out_layout",) if kernel.along_k else ("a_layout", "b_layout", "out_layout")
+        sides = ("a_layout", "out_layout") if kernel.along_k else ("a_layout", "b_layout", "out_layout")
         layouts = [{side: layout} for side in sides for layout in LAYOUTS]
         pairs = [*itertools.product(shapes, _TYPES), *zip(layouts, itertools.cycle(_TYPES))]
     else:

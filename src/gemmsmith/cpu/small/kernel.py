@@ -112,6 +112,7 @@ class SmallKernel(Kernel):
         row_tasks = ceil_div(problem.m, task_rows) if down > 1 else 1
         column_tasks = ceil_div(problem.n, task_columns) if across > 1 else 1
         sides = problem.a, problem.b, problem.out
+        staged = min(k, chosen.kc) if tiling.along_k else min(n, most_columns)
         record = SmallJob.of(
             batches=problem.batches,
             m=problem.m,
@@ -129,9 +130,7 @@ class SmallKernel(Kernel):
                 f"{name}_next": side.access.batch.stride
                 for name, side in zip(("a", "b", "out"), sides, strict=True)
             },
-            staged_stride=round_up(
-                (min(n, most_columns) + tiling.lanes) * tiling.sums.itemsize, CACHE_LINE // 2
-            ),
+            staged_stride=round_up((staged + tiling.lanes) * tiling.sums.itemsize, CACHE_LINE // 2),
             a=Access.encode(problem.a.access, places[a]),
             b=Access.encode(problem.b.access, places[b]),
             out=Access.encode(problem.out.access, places["out"]),
@@ -157,8 +156,8 @@ def _is_bare(problem: Problem) -> bool:
 
 
 def _runs_along_k(problem: Problem) -> bool:
-    b = problem.b
-    return problem.k >= _SHORTEST_DOT and problem.a.contiguous and b.access.rows.stride == b.dtype.itemsize
+    a, b = problem.a, problem.b
+    return problem.k >= _SHORTEST_DOT and (a.contiguous or b.access.rows.stride == b.dtype.itemsize)
 
 
 def small_kernels(cpu: Cpu, isa: Isa) -> Iterator[SmallKernel]:
@@ -172,7 +171,9 @@ def small_kernels(cpu: Cpu, isa: Isa) -> Iterator[SmallKernel]:
         Types(Mode.WEIGHTS, dtypes.FLOATS, BYTES, frozenset({FLOAT32})),
     )
     bare = Requirement("a bare product, without factors or scales", _is_bare)
-    contiguous = Requirement(f"both operands contiguous along a K of {_SHORTEST_DOT} or more", _runs_along_k)
+    contiguous = Requirement(
+        f"an operand that is contiguous along a K of {_SHORTEST_DOT} or more", _runs_along_k
+    )
     for name, along_k in (("small", False), ("small_dot", True)):
         tile = (4, 4, isa.lanes(FLOAT32)) if along_k else (4, 2 * isa.lanes(FLOAT32), 1)
         yield SmallKernel(

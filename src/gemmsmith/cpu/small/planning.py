@@ -13,6 +13,7 @@ from ...core.sizes import Int, Size, ceil_div, round_up
 from ..compiler.isa import Isa
 from ..host.machine import Cpu
 from ..planning.cost import byte_rate
+from .cost import Sizes, pipe_cycles
 from .tiles import Placement, Tiling
 
 _SUMS = 8  # vectors of sums that keep two pipes full through a latency of four
@@ -21,9 +22,6 @@ _MANY_TILES = 64  # that repay compiling for an exact K
 _LONG_K = 1024  # values that are summed in one chain; with more, rounding errors would grow
 _LONG_DOT = 16 << 10  # bytes of a row that stay in L1 while the other operand passes
 _FAR_ROWS = 256  # bytes apart, beyond which the hardware sees each row as a stream of its own
-_TYPICAL_LOGICAL_DEPTH = 64
-_TILE, _BATCH, _LOOP = 3, 2, 4
-_INTEGER_CYCLES = {8: 0.7, 16: 0.7, 32: 1.0, 64: 2.5}
 
 
 class Design(NamedTuple):
@@ -44,8 +42,8 @@ def design(cpu: Cpu, isa: Isa, problem: Problem, along_k: bool, split: bool = Fa
     scalar = _Designer(cpu, isa, problem, False, split).scalar()
     if scalar.cycles <= _NOT_WORTH_COMPILING and not (along_k or split):
         return scalar
-    ways = (_Designer(cpu, isa, way, along_k, split).tiled() for way in (problem, transposed(problem)))
-    return min(ways, key=lambda way: way.cycles)
+    ways = [way for way in (problem, transposed(problem)) if way.a.contiguous or not along_k]
+    return min((_Designer(cpu, isa, way, along_k, split).tiled() for way in ways), key=lambda way: way.cycles)
 
 
 def common_run(walks: list[Walk], total: Int) -> Int:
@@ -94,18 +92,20 @@ class _Designer:
         self._cpu, self._isa, self._problem, self._along_k, self._split = cpu, isa, problem, along_k, split
         sizes = [bounds(size) for size in (problem.batches, problem.m, problem.n, problem.k)]
         (_, self._least_m, self._least_n, self._least_k), tops = zip(*sizes, strict=True)
-        self._batches, self._m, self._n, self._k = tops
+        self._batches, self._m, self._n, self._k = self._tops = Sizes(*tops)
         self._sums = sums_of(problem)
         self._plain = Tiling(isa, self._sums, problem.a.stored, problem.b.stored, problem.out.stored)
 
     def scalar(self) -> Design:
-        return Design(self._problem, self._plain, max(self._k, 1), self._cycles(self._plain, max(self._k, 1)))
+        return Design(
+            self._problem, self._plain, max(self._k, 1), pipe_cycles(self._plain, self._tops, max(self._k, 1))
+        )
 
     def tiled(self) -> Design:
         tiling = self._dots() if self._along_k else self._outer_products()
         kc = self._dot_depth(tiling) if self._along_k else self._block_depth(tiling)
         blocked = self._split or self._k > kc or (tiling.logical and self._k > 16)
-        chains = _SUMS // (tiling.rows * tiling.vectors * (self._sums.parts if self._along_k else 1))
+        chains = _SUMS // (tiling.rows * tiling.vectors * self._sums.parts)
         steps = min(self._least_k, kc) // (tiling.lanes if self._along_k else 1)
         latent = self._sums.part.is_float or self._along_k
         tiling = replace(
@@ -115,19 +115,24 @@ class _Designer:
             one_down=self._m == tiling.rows,
             one_across=self._n <= tiling.columns,
             prefetches=blocked
+            and not self._along_k
             and self._sweeps(self._problem.b)
             and tiling.b_placement == "rows"
             and not tiling.stages_b,
         )
-        return Design(self._problem, tiling, kc, self._cycles(tiling, kc))
+        return Design(self._problem, tiling, kc, pipe_cycles(tiling, self._tops, kc))
 
     def _dots(self) -> Tiling:
         most = (12 if self._isa.registers <= 16 else 16) // self._sums.parts
         columns = min(self._least_n, 4 if self._m == 1 or most > 6 else 2)
         rows = min(self._least_m, 4, most // columns)
+        b = self._problem.b
+        gathers = b.access.rows.stride != b.dtype.itemsize
         return replace(
             self._plain,
             along_k=True,
+            b_placement="strided" if gathers else "rows",
+            stages_b=gathers,
             rows=2 if rows == 3 < self._m <= 4 else rows,
             vectors=columns,
             lanes=min(self._isa.lanes(self._sums), _power_of_two(self._least_k)),
@@ -136,7 +141,9 @@ class _Designer:
 
     def _outer_products(self) -> Tiling:
         problem, widest, n = self._problem, self._isa.lanes(self._sums), self._n
-        rows = min(self._least_m, 4)
+        rows, registers = min(self._least_m, 4), self._isa.registers // self._sums.parts
+        if rows == 4 and (registers < 16 or (4 < self._m <= 8 and problem.m <= 6)):
+            rows = 2 if self._m == 4 else 3
         lanes = (
             n if n == self._least_n <= min(widest, EXACT_UP_TO) else min(widest, _power_of_two(self._least_n))
         )
@@ -147,11 +154,19 @@ class _Designer:
         if b_placement != "rows" and self._m <= 4 and (depth or lanes > 8):
             vectors = 1  # gathering fills the pipes
         elif depth:
-            vectors = min(ceil_div(n, lanes), 4 if n <= 4 * lanes <= self._isa.registers * lanes // 8 else 2)
+            vectors = min(ceil_div(n, lanes), 4 if n <= 4 * lanes <= registers * lanes // 8 else 2)
         else:
             # A wide tile wastes more at the edge.
-            fitting = _power_of_two(min(self._isa.registers // 2 // rows, 4, self._least_n // lanes // 2))
+            fitting = _power_of_two(min(registers // 2 // rows, 4, self._least_n // lanes // 2))
             vectors = min(ceil_div(n, lanes), max(fitting, 2) if b_placement == "rows" else 2)
+        if (
+            2 * lanes < n <= 4 * lanes
+            and vectors == 2
+            and rows * 3 + 4 <= registers
+            and problem.n <= 3 * lanes
+        ):
+            vectors, self._n = 3, 3 * lanes  # half of the class gets a plan of its own, and wastes far less
+            n = self._n
         held = depth and n <= vectors * lanes
         ready = b_placement == "rows" and (problem.b.stored == (self._sums, False) or self._m <= 4 * rows)
         return replace(
@@ -196,41 +211,6 @@ class _Designer:
     def _dot_depth(self, tiling: Tiling) -> int:
         return _LONG_DOT // self._sums.itemsize // (1 if min(self._m, self._n) == 1 else 4)
 
-    def _cycles(self, tiling: Tiling, kc: int) -> float:
-        sums, rows, vectors, lanes = tiling.sums, tiling.rows, tiling.vectors, tiling.lanes
-        k = (
-            min(self._k, _TYPICAL_LOGICAL_DEPTH * (lanes if tiling.along_k else 1))
-            if tiling.logical and tiling.blocked
-            else self._k
-        )
-        multiplication = 0.5 if sums.part.is_float else _INTEGER_CYCLES[sums.bits] if lanes > 1 else 1.0
-        a_extra, b_extra = (0.0 if side == (sums, False) else 1.0 for side in (tiling.a, tiling.b))
-        pipes = rows * vectors * sums.parts * multiplication + rows * a_extra
-        gathering = {"rows": 0.0, "interleaved": 1.5, "strided": 0.8 * (lanes - 1)}[tiling.b_placement]
-        blocks, down, across = ceil_div(k, kc), ceil_div(self._m, rows), ceil_div(self._n, tiling.columns)
-        if tiling.along_k:
-            steps, loads = (
-                ceil_div(k, lanes),
-                (rows + vectors) * (0.8 if lanes * sums.itemsize >= 32 else 0.5),
-            )
-            pipes += vectors * b_extra
-            ending = 2 + 1.5 * rows * vectors * sums.parts
-        else:
-            held = tiling.stages_b or (tiling.depth and tiling.one_across)
-            steps, loads, ending = k, 0.5 * (rows * sums.parts + vectors), 0.0
-            pipes += 0 if held else vectors * (gathering + b_extra + 0.5 * sums.is_complex)
-        latency = 0 if tiling.depth or not sums.part.is_float else min(steps, 32) / 8 / tiling.chains
-        step = max(pipes, loads, latency * (1 if tiling.along_k else sums.parts), 1.0 * (not tiling.depth))
-        stores = rows * tiling.columns // tiling.width
-        storing = {"rows": 1.0, "interleaved": 2.0, "strided": 1.2 * tiling.width}[tiling.out_placement]
-        tile = (
-            steps * step
-            + blocks * (_TILE + _LOOP * (not tiling.depth) + ending)
-            + stores * (storing + 1.5 * (blocks - 1))
-        )
-        staging = tiling.stages_b * k * ceil_div(self._n, lanes) * (1.5 + gathering + b_extra)
-        return float(self._batches * (_BATCH + staging + down * across * tile))
-
 
 def region_of(cpu: Cpu, chosen: Design) -> tuple[int, int]:
     """The most rows and columns that a task may have, so that what it reads again stays in cache."""
@@ -239,7 +219,7 @@ def region_of(cpu: Cpu, chosen: Design) -> tuple[int, int]:
         (bounds(size)[1] for size in (chosen.problem.m, chosen.problem.n, chosen.problem.k)),
     )
     size, budget = tiling.sums.itemsize, min(cpu.caches.l2 // 4, 1 << 20)
-    rereads = not tiling.one_down
+    rereads = tiling.stages_b or not tiling.one_down
     columns = min(n, max(budget // (size * min(max(k, 1), chosen.kc)), 1)) if rereads else n
     if not tiling.blocked:
         return m, round_up(columns, tiling.columns)

@@ -15,7 +15,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...core.dtypes import Stored
 from ..compiler.elements import store_elements
 from ..compiler.ir import (
     I64,
@@ -214,7 +213,7 @@ class _Task:
     ) -> None:
         tiling, job = self._tiling, self._job
         if tiling.stages_b:
-            b = self._stage(b, depth)
+            b = (self._stage_columns if tiling.along_k else self._stage_rows)(b, depth)
         held: Callable[..., Sequence[Value]] | None = None
         if tiling.depth and tiling.one_across:  # all of B stays in registers
             read = self._reader(b, self._starts(constant(I64, 0)))
@@ -227,7 +226,8 @@ class _Task:
 
                 def sums() -> Vectors:
                     if tiling.along_k:
-                        columns = [b + (starts[0] + i) * job.b.step for i in range(tiling.vectors)]
+                        stride = job.staged_stride if tiling.stages_b else job.b.step
+                        columns = [b + (starts[0] + i) * stride for i in range(tiling.vectors)]
                         return sum_dot_products(tiling, rows, columns, depth)
                     read = held or self._reader(b, starts)
                     return sum_outer_products(tiling, lambda i, k: rows[i] + k * job.a.step, read, depth)
@@ -251,9 +251,7 @@ class _Task:
     def _reader(self, b: Value, starts: Sequence[Value]) -> Callable[..., Sequence[Value]]:
         """Gives the vectors of a tile's columns in any row of B."""
         tiling, job = self._tiling, self._job
-        stored, stride = (
-            (Stored(tiling.sums), job.staged_stride) if tiling.stages_b else (tiling.b, job.b.rows.stride)
-        )
+        stored, stride = tiling.multiplied, job.staged_stride if tiling.stages_b else job.b.rows.stride
         gap = None if tiling.stages_b or tiling.b_placement == "rows" else job.b.step
         corners = [b + start * (stored.dtype.itemsize if gap is None else gap) for start in starts]
         if tiling.b_placement == "interleaved":
@@ -269,7 +267,7 @@ class _Task:
 
         return read
 
-    def _stage(self, b: Value, depth: Value) -> Value:
+    def _stage_rows(self, b: Value, depth: Value) -> Value:
         """Gives where column 0 of the copy would be."""
         tiling, job, (first, stop) = self._tiling, self._job, self._columns
         last, size = job.n - tiling.lanes, tiling.sums.itemsize
@@ -279,6 +277,17 @@ class _Task:
             column = minimum(start, last)
             values = tiling.load(b + column * job.b.step + k * job.b.rows.stride, tiling.b, tiling.lanes, gap)
             (staged + column * size + k * job.staged_stride).store(values)
+        return staged
+
+    def _stage_columns(self, b: Value, depth: Value) -> Value:
+        """Likewise. A ragged end goes backwards, and may spill into the gap before its column."""
+        tiling, job, (first, stop) = self._tiling, self._job, self._columns
+        first, step = minimum(first, job.n - tiling.vectors), job.b.rows.stride
+        staged: Value = self._scratch + STAGED_AT - first * job.staged_stride
+        with loop(0, depth, tiling.lanes) as start, loop(first, stop) as column:
+            k = minimum(start, depth - tiling.lanes)
+            values = tiling.load(b + column * job.b.step + k * step, tiling.b, tiling.lanes, step)
+            (staged + column * job.staged_stride + k * tiling.sums.itemsize).store(values)
         return staged
 
     def _store(self, out: Value, row: Value, starts: Sequence[Value], sums: Vectors) -> None:

@@ -30,7 +30,8 @@ from ..compiler.isa import Isa
 from ..compiler.vectors import add_lanes, lane_numbers, part, round_down
 from ..gemm.multipliers import outer_product
 
-# Of B or the result. "interleaved": a few contiguous rows to each column, and no gap between columns.
+# Of B or the result. "rows": contiguous along its vectors.
+# "interleaved": a few contiguous rows to each column, and no gap between columns.
 Placement = Literal["rows", "interleaved", "strided"]
 Vectors = list[list[Value]]  # by row, then across
 
@@ -72,6 +73,11 @@ class Tiling:
         """Whether sums are bytes, of which any but zero is true."""
         return self.sums is BOOLEAN
 
+    @property
+    def multiplied(self) -> Stored:
+        """B as a tile reads it."""
+        return Stored(self.sums) if self.stages_b else self.b
+
     def vector_type(self, elements: int) -> Type:
         return type_of(self.sums.part) * (elements * self.sums.parts)
 
@@ -93,12 +99,17 @@ def any_lane(mask: Value) -> Value:
     return found
 
 
+def _zeros(tiling: Tiling, shape: tuple[int, int]) -> list[list[Variable]]:
+    zero = constant(tiling.vector_type(tiling.lanes), 0)
+    return [[Variable(zero) for _ in range(shape[1])] for _ in range(shape[0])]
+
+
 def _chained(
     tiling: Tiling, shape: tuple[int, int], count: Value, step: Callable[[list[list[Variable]], Value], None]
 ) -> list[list[Variable]]:
     """Emit `count` steps, each into the next chain of sums, and add up the chains."""
-    zero, chains = constant(tiling.vector_type(tiling.lanes), 0), tiling.chains
-    sums = [[[Variable(zero) for _ in range(shape[1])] for _ in range(shape[0])] for _ in range(chains)]
+    chains = tiling.chains
+    sums = [_zeros(tiling, shape) for _ in range(chains)]
     whole = round_down(count, chains)
     with loop(0, whole, chains, lands=True) as first:
         for offset, chain in enumerate(sums):
@@ -121,27 +132,32 @@ def sum_outer_products(
     depth: Value,
 ) -> Vectors:
     """`a(row, k)` gives the address of an element, and `b(k)` the vectors of one row."""
-    lanes = tiling.lanes * tiling.sums.parts
+    parts, stored = tiling.sums.parts, tiling.a
+    # The two parts of a complex row of A count as two rows, which are put together at the end.
+    shape, half = (tiling.rows * parts, tiling.vectors), stored._replace(dtype=stored.dtype.part)
 
-    def step(sums: list[list[Variable]], k: Value, number: int | None = None) -> None:
-        weights = b(k if number is None else number)
-        for index, vectors in enumerate(
-            [weights, *([list(map(times_i, weights))] if lanes > tiling.lanes else [])]
-        ):
+    def step(sums: list[list[Variable]], k: Value, weights: Sequence[Value]) -> None:
+        def factor(index: int) -> Value:
+            row, imaginary = divmod(index, parts)
+            if imaginary >= stored.dtype.parts:
+                return constant(weights[0].type, 0)
+            address = a(row, k) + imaginary * half.dtype.itemsize
+            return spread(
+                load_elements(tiling.isa, address, half, tiling.sums.part, 1), 0, weights[0].type.lanes
+            )
 
-            def factor(row: int, index: int = index) -> Value:
-                return spread(tiling.load(a(row, k), tiling.a, 1), index, lanes)
-
-            outer_product(sums, factor, vectors.__getitem__, tiling.multiply_add)
+        outer_product(sums, factor, weights.__getitem__, tiling.multiply_add)
 
     if tiling.depth:
-        zero = constant(tiling.vector_type(tiling.lanes), 0)
-        sums = [[Variable(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
+        sums = _zeros(tiling, shape)
         for k in range(tiling.depth):
-            step(sums, constant(depth.type, k), k)
+            step(sums, constant(depth.type, k), b(k))
     else:
-        sums = _chained(tiling, (tiling.rows, tiling.vectors), depth, step)
-    return [[total.value for total in totals] for totals in sums]
+        sums = _chained(tiling, shape, depth, lambda chain, k: step(chain, k, b(k)))
+    rows = [[total.value for total in totals] for totals in sums]
+    if parts == 1:
+        return rows
+    return [[x + times_i(y) for x, y in zip(*rows[i : i + 2], strict=True)] for i in range(0, len(rows), 2)]
 
 
 def sum_dot_products(
@@ -149,6 +165,8 @@ def sum_dot_products(
 ) -> Vectors:
     """A ragged end is read backwards from `depth`, so a whole vector must lie before that."""
     lanes, parts = tiling.lanes, tiling.sums.parts
+    # A complex column counts as two, for the result's real part and its imaginary one.
+    shape = tiling.rows, tiling.vectors * parts
 
     def multiply(sums: list[list[Variable]], k: Value, mask: Value | None) -> None:
         def load(start: Value, stored: Stored) -> Value:
@@ -156,22 +174,19 @@ def sum_dot_products(
             return values if mask is None else select(mask, values, 0)
 
         def b(index: int) -> Value:
-            """A complex column gives two real ones, for the real and the imaginary part."""
-            values = load(columns[index // parts], tiling.b)
-            return values if parts == 1 else (conjugate, exchange_parts)[index % 2](values)
+            values = load(columns[index // parts], tiling.multiplied)
+            return exchange_parts(values) if index % parts else values
 
         outer_product(sums, lambda row: load(rows[row], tiling.a), b, tiling.multiply_add)
 
-    shape, steps, rest = (
-        (tiling.rows, tiling.vectors * parts),
-        depth >> (lanes.bit_length() - 1),
-        depth & (lanes - 1),
-    )
+    steps, rest = depth >> (lanes.bit_length() - 1), depth & (lanes - 1)
     sums = _chained(tiling, shape, steps, lambda chain, index: multiply(chain, index * lanes, None))
     with when(rest != 0):
         numbers = lane_numbers(lanes * parts)
         multiply(sums, depth - lanes, numbers >= ((lanes - rest) * parts).to(numbers.type.element))
     vectors = [total.value for totals in sums for total in totals]
+    if parts == 2:
+        vectors[::2] = map(conjugate, vectors[::2])
     if tiling.logical:
         totals = concatenate([any_lane(vector != 0).to(U8).splat(1) for vector in vectors])
     else:
