@@ -48,7 +48,7 @@ def test_an_empty_product_gets_a_kernel_where_arithmetics_compete(name, empty):
 
 
 def test_an_a_beyond_a_near_l3_is_staged():
-    assert chosen("znver3", m=4096, n=512, k=4096).method.name == "interleaved"
+    assert chosen("znver3", entry="layer", m=4096, n=512, k=4096).method.name == "interleaved"
 
 
 @pytest.mark.parametrize("name", ["znver5", "sapphirerapids"])
@@ -75,7 +75,7 @@ zen3   packed     float32  gelu 512×3072×768    avx2_hybrid_f32_6x16          
 zen3   packed     int8     -    128×1536×384    avx2_interleaved_s8_4x16        384  160  yes   1×16 1
 zen3   packed     bfloat16 -    128×1536×384    avx2_hybrid_bf16_6x16           384  160  no    2×8  1
 zen3   plain      float32  -    8×8×8           avx2_direct_f32_8x8             64   8    yes   1×1  1
-zen3   plain      float32  -    2048×2048×2048  avx2_interleaved_f32_6x16       512  64   yes   4×4  1
+zen3   plain      float32  -    2048×2048×2048  avx2_hybrid_f32_6x16            512  96   yes   1×16 1
 zen3   plain      float32  -    1×4096×4096     avx2_gemv_direct_f32_1x64       8    4096 yes   1×16 16
 zen3   transposed float32  -    4×1024×1024     avx2_dot_f32_4x3                1024 30   no    1×16 1
 zen3   plain      float32  -    16×16×65536     avx2_direct_f32_6x16            512  16   yes   3×1  16
@@ -85,7 +85,7 @@ xeon   packed     float32  gelu 512×3072×768    avx512_hybrid_f32_8x32        
 xeon   packed     int8     -    128×1536×384    amx_interleaved_s8_32x32        384  512  no    4×4  1
 xeon   packed     bfloat16 -    128×1536×384    amx_interleaved_bf16bf16_32x32  384  320  no    4×4  1
 xeon   plain      float32  -    8×8×8           avx2_direct_f32_8x8             64   8    yes   1×1  1
-xeon   plain      float32  -    2048×2048×2048  avx512_hybrid_f32_6x64          1024 64   yes   1×16 1
+xeon   plain      float32  -    2048×2048×2048  avx512_hybrid_f32_6x64          512  192  yes   1×16 1
 xeon   plain      float32  -    1×4096×4096     avx512_gemv_direct_f32_1x64     8    4096 yes   1×16 16
 xeon   transposed float32  -    4×1024×1024     avx512_dot_f32_4x6              1024 60   no    1×16 1
 xeon   plain      float32  -    16×16×65536     avx512_direct_f32_8x16          1024 16   yes   2×1  16

@@ -24,6 +24,7 @@ from .scope import current_scope, top
 from .terms import ELEMENTWISE, make_terms
 
 _FEW_COLUMNS = 8
+_LEAST_SYMMETRIC = 32  # in each size
 _PLAIN_MODES = (Mode.FLOAT, Mode.INTEGER, Mode.COMPLEX)  # no scale or zero point belongs to one operand
 
 
@@ -76,6 +77,7 @@ class Problem:
     image: Spec | None = None
     routing: Routing | None = None
     mirrored: bool = False  # see `transposed`
+    symmetric: bool = False  # `b` is the transpose of `a`, so half of the result is enough
     arrangement: Hashable = None  # of filters that are not read as one packed matrix; see `filters.arrange`
 
     @property
@@ -226,6 +228,21 @@ def _is_better_transposed(problem: Problem) -> bool:
     if not (few or shared) or problem.m <= n:
         return False
     return all(len(side.access.rows.axes) <= 1 for side in (a, problem.out, *problem.terms.values()))
+
+
+def with_symmetry(problem: Problem) -> Problem:
+    """Notice `x.T @ x`, where that saves more than completing the result costs. The scope has "a" and "b"."""
+    a, b, scope = problem.a, problem.b, current_scope()
+    if problem.packed or problem.terms or problem.epilogue.accumulate or problem.mode not in _PLAIN_MODES:
+        return problem
+    if min(top(problem.m), top(problem.n), top(problem.k)) <= _LEAST_SYMMETRIC or a.stored != b.stored:
+        return problem
+    alike = (
+        scope.address("a") == scope.address("b")  # first, so that other products need no further guard
+        and problem.m == problem.n
+        and a.access == Access(b.access.batch, Walk.over([(problem.n, b.access.step)]), b.access.rows.stride)
+    )
+    return replace(problem, symmetric=True) if alike and len(problem.out.access.rows.axes) == 1 else problem
 
 
 def transposed(problem: Problem) -> Problem:

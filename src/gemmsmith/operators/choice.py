@@ -10,7 +10,7 @@ from ..core.backend import Backend, Purpose, is_host, table_of
 from ..core.errors import UnsupportedError
 from ..core.filters import FilterKernel, arrange
 from ..core.kernel import Kernel
-from ..core.problem import Problem, describe, mirror
+from ..core.problem import Problem, describe, mirror, with_symmetry
 from ..core.rules import Mode, Side
 from ..core.scope import Scope, current_scope
 from ..core.selection import Explanation, find_kernel, select
@@ -73,6 +73,8 @@ def _select(call: Call, backend: Backend) -> Choice:
         describe(Side(a.spec, a.scaling), side_of(b), out.spec, accumulate, options)
     if is_host(backend) and options.kernel is None:
         problem = mirror(problem)
+    if is_host(backend):
+        problem = with_symmetry(problem)
     try:
         return Choice(problem, *select(table, problem, threads, options.kernel), threads)
     except UnsupportedError:

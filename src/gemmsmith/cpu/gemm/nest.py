@@ -1,9 +1,10 @@
 """The loop nest, compiled once for every kernel. A task is a range of batches, rows and columns:
 
-for each NC columns                       their B stays in L2
-  for each KC values of k                 pack or widen this block of B, if needed
-    for each MR rows                      stage them, the first time
-      for each span of the NC columns     multiply tile by tile, then finish from L1
+for each group of columns                   usually just NC of them
+  for each KC values of k
+    for each NC columns of the group        pack or widen this block of B, if needed; it stays in L2
+      for each MR rows                      stage them, the first time
+        for each span of the NC columns     multiply tile by tile, then finish from L1
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from .prefetcher import Prefetcher
-from .records import Region, Work, entry_of
+from .records import Job, Region, Work, entry_of
 from .row_pointers import fill_evenly, fill_rows, fill_window
 
 
@@ -158,24 +159,45 @@ def _multiply_region(
     block: Function, work: Work, row: Value, rows: Value, column: Value, column_end: Value, horizon: Value
 ) -> None:
     job, batch = work.job, work.batch
+    column_end = _up_to_diagonal(job, row + rows, column_end)
+    with when(column >= column_end):
+        give()
     identity = batch * job.m + row
     needs_staging = Variable((work.tabled != identity).to(I64))
     with when(needs_staging.value != 0):
         work.tabled = identity
         _fill_tables(work, row, rows)
     matrix = job.b.start + job.b.batch.offset(batch)
-    with loop(column, column_end, job.blocks.nc) as first_column:
-        columns = minimum(job.blocks.nc, column_end - first_column)
-        first_panel = matrix + (first_column >> job.weights.panel_shift) * job.weights.panel_stride
-        next_panels = first_panel + (job.blocks.nc >> job.weights.panel_shift) * job.weights.panel_stride
+
+    def panels_at(column: Value) -> Value:
+        address: Value = matrix + (column >> job.weights.panel_shift) * job.weights.panel_stride
+        return address
+
+    with loop(column, column_end, job.blocks.group) as group:
+        group_end = minimum(group + job.blocks.group, column_end)
         with _blocks_of_k(work) as k:
-            source = first_panel + k * job.weights.bytes_per_k
-            _prepare_b(work, source, first_column, columns)
-            following = select(first_column + columns < horizon, next_panels, constant(PTR, 0))
-            work.ahead = select(work.last != 0, following, source + job.blocks.kc * job.weights.bytes_per_k)
+            depth, sums = k * job.weights.bytes_per_k, Variable(work.address + job.scratch.sums_at)
+            next_group = select(group_end < horizon, panels_at(group_end), constant(PTR, 0))
+            next_block = panels_at(group) + depth + job.blocks.kc * job.weights.bytes_per_k
             stale = needs_staging.value | (job.scratch.staged_block_stride == 0).to(I64)
-            block(work.address, row, rows, first_column, columns, select(job.code.stage_a != 0, stale, 0))
+            with loop(group, group_end, job.blocks.nc) as first:
+                stop = minimum(first + job.blocks.nc, group_end)
+                _prepare_b(work, panels_at(first) + depth, first, stop - first)
+                after = select(work.last != 0, next_group, next_block)
+                work.ahead, work.sums = select(stop < group_end, panels_at(stop) + depth, after), sums.value
+                stages = (job.code.stage_a != 0) & (first == group)
+                block(work.address, row, rows, first, stop - first, select(stages, stale, 0))
+                sums.add(job.scratch.group_advance)
         needs_staging.set(0)
+
+
+def _up_to_diagonal(job: Job, row_end: Value, column_end: Value) -> Value:
+    """Where the tiles end that some rows need; of a symmetric result, those up to the diagonal."""
+    end = Variable(column_end)
+    with when(job.diagonal != 0):
+        nr = job.blocks.nr
+        end.set(minimum((row_end * job.diagonal + nr - 1) // nr * nr, column_end))
+    return end.value
 
 
 def _fill_tables(work: Work, row: Value, rows: Value) -> None:
@@ -221,7 +243,8 @@ def _prepare_b(work: Work, source: Value, first_column: Value, columns: Value) -
     work.column_sums = job.weights.column_sums + work.batch * job.weights.sums_batch_stride + first_column * 8
     with when((job.code.pack_b != 0) | (job.code.expand_b != 0)):
         identity = work.batch * job.n + first_column
-        stale = (work.staged_b != identity) | (job.blocks.kc < job.k)
+        # Under a diagonal, the rows before may have needed fewer of these columns.
+        stale = (work.staged_b != identity) | (job.blocks.kc < job.k) | (job.diagonal != 0)
         work.staged_b, work.column, work.columns = identity, first_column, columns
         with when(job.code.pack_b != 0):
             work.column_sums = scratch + job.scratch.column_sums_at
@@ -240,7 +263,7 @@ def _multiply_block(
     work: Work, first_row: Value, rows: Value, first_column: Value, columns: Value, stage: Value
 ) -> None:
     job, scratch = work.job, work.address
-    panels, column_sums, sums = work.b, work.column_sums, Variable(scratch + job.scratch.sums_at)
+    panels, column_sums, sums = work.b, work.column_sums, Variable(work.sums)
     a_table = Variable(
         scratch + select(job.code.stage_a != 0, job.scratch.staged_table_at, job.scratch.source_table_at)
     )
@@ -264,9 +287,10 @@ def _multiply_block(
             staged.add(count)
         _aim_at_rows(work, a_table.value, first_row, row.value, height)
         ahead = prefetcher.next_share(row.value)
-        with loop(0, columns, job.blocks.span) as offset:
+        wanted = _up_to_diagonal(job, first_row + row.value + height, first_column + columns) - first_column
+        with loop(0, wanted, job.blocks.span) as offset:
             panel = offset >> job.weights.panel_shift
-            work.column, work.columns = first_column + offset, minimum(job.blocks.span, columns - offset)
+            work.column, work.columns = first_column + offset, minimum(job.blocks.span, wanted - offset)
             work.b, work.ahead = panels + panel * work.b_stride, ahead + panel * work.ahead_stride
             work.sums, work.column_sums = sums.value, column_sums + offset * 8
             call(job.code.multiply, VOID, work.address)

@@ -29,7 +29,7 @@ class Prefetcher:
     def __init__(self, work: Work, rows: Value, reads_a: Value) -> None:
         job = work.job
         self._work, self._upcoming = work, work.ahead
-        self._fetches_a = reads_a & (job.prefetch.a_distance != 0)
+        self._fetches_a = (reads_a ^ (job.prefetch.a_staged != 0)) & (job.prefetch.a_distance != 0)
         self._stream, self._part, self._parts, self._part_bytes, self._step = (Variable(0) for _ in range(5))
         with when((job.prefetch.streams > 0) & (self._upcoming != 0)):
             self._parts.set(
@@ -53,6 +53,8 @@ class Prefetcher:
         self._stream.set(select(wraps, 0, stream + 1))
         self._part.add(wraps.to(I64))
         share = self._upcoming + stream * job.prefetch.stream_stride + part * self._part_bytes.value
-        next_rows = entry_of(work.address + job.scratch.source_table_at, row) + job.prefetch.a_distance
+        table = select(job.prefetch.a_staged != 0, job.scratch.staged_table_at, job.scratch.source_table_at)
+        depth = select(job.code.stage_a == 0, work.a_offset, 0)
+        next_rows = entry_of(work.address + table, row) + depth + job.prefetch.a_distance
         # With nothing to fetch, the kernel's prefetches stand still on lines that are already in cache.
         return pick(share, next_rows, work.address)

@@ -57,6 +57,7 @@ class Blocks(Record):
     nr = Field()  # columns of a tile
     kc = Field()
     nc = Field()  # columns of B that stay in L2 while the rows pass
+    group = Field()  # columns that go through K together, and so share one staging of A
     span = Field()  # columns that are finished together, while their sums are in L1
     stage_rows = Field()  # rows of A that are staged together
     wide = Field()  # `finish` adds up the blocks of K, in int64
@@ -90,10 +91,12 @@ class Prefetch(Record):
     a_distance = Field(default=0)
     a_step = Field(default=0)  # for each pass of the inner loop
     a_stride = Field(default=0)  # for each panel
+    a_staged = Field(default=0)  # they are those in scratch, once they have been staged
     # The tile's own lines of the result: all before it multiplies, or some rows in each pass.
     out = Field(default=0)
     out_rows = Field(default=0)
     out_distance = Field(default=0)  # or the same lines of the next strip, as it stores
+    sums = Field(default=0)  # the tile's lines of the sums from earlier blocks
     # The tile's lines of these two, at the same moments.
     residual = Field(default=0)
     gate = Field(default=0)
@@ -125,6 +128,7 @@ class Scratch(Record):
     sums_at = Field()
     sums_stride = Field()
     sums_advance = Field()  # from one span's sums to the next; 0 if K is a single block
+    group_advance = Field()  # from the sums of NC columns to those of the group's next
     wide_at = Field()
 
 
@@ -196,6 +200,8 @@ class Job(Record):
     n = Field()
     k = Field()
     shortfall = Field()  # of the last batch's K, when the batches are the parts of a split K
+    # If only the lower triangle is needed, the columns that it gains with each row.
+    diagonal = Field(default=0)
     a_itemsize = Field()
     # For routed rows: which row of A, and of the result, each of the M stands for. Null if it is itself.
     a_order = Field(PTR, default=0)

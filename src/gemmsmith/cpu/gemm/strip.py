@@ -123,6 +123,9 @@ def _prefetch_result(tile: Tile, multiplier: Multiplier) -> None:
         for column in range(0, tile.vectors * multiplier.lanes, CACHE_LINE // multiplier.sums.itemsize):
             tile.isa.claim(start + step * column)
     if multiplier.in_registers:
+        with when((work.job.prefetch.sums & work.resume) != 0), loop(0, work.rows) as row:
+            for offset in range(0, tile.vectors * multiplier.lanes * multiplier.sums.itemsize, CACHE_LINE):
+                (tile.sums + row * work.job.scratch.sums_stride + offset).prefetch(2)
         prefetch_elementwise(work, 0, work.rows, tile.column, tile.vectors * multiplier.lanes)
 
 

@@ -35,7 +35,13 @@ _FLOAT32: Tiles = {
     "gemv_direct": [(1, 8), (4, 3)],
     "dot": [(1, 8), (4, 3), (8, 1)],
 }
-_FLOAT64: Tiles = {"hybrid": [(6, 2)], "gemv": [(1, 8)], "gemv_direct": [(1, 8)], "dot": [(1, 8), (8, 1)]}
+_FLOAT64: Tiles = {
+    "hybrid": [(6, 2)],
+    "interleaved": [(6, 2)],
+    "gemv": [(1, 8)],
+    "gemv_direct": [(1, 8)],
+    "dot": [(1, 8), (8, 1)],
+}
 _HALF: Tiles = {
     "hybrid": [(6, 2)],
     "interleaved": [(6, 2), (4, 3)],

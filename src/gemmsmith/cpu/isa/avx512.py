@@ -62,7 +62,13 @@ _FLOAT32: Tiles = {
     "gemv_direct": [(1, 4), (8, 2)],
     "dot": [(1, 8), (4, 6), (6, 4), (8, 3), (8, 1)],
 }
-_FLOAT64: Tiles = {"hybrid": [(6, 4)], "gemv": [(1, 8)], "gemv_direct": [(1, 4)], "dot": [(1, 8), (8, 1)]}
+_FLOAT64: Tiles = {
+    "hybrid": [(6, 4)],
+    "interleaved": [(6, 4)],
+    "gemv": [(1, 8)],
+    "gemv_direct": [(1, 4)],
+    "dot": [(1, 8), (8, 1)],
+}
 _HALF: Tiles = {
     "hybrid": [(8, 3)],
     "interleaved": [(6, 4), (8, 2)],

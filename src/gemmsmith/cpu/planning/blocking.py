@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from ...core.problem import Problem
 from ...core.quantized import BLOCK_UNIT
-from ...core.sizes import Int, Size, ceil_div, round_up
+from ...core.rules import Mode
+from ...core.sizes import Int, Size, ceil_div, round_up, smallest
 from ..gemm.blocks import BLOCK_BYTES
 from ..gemm.kernel import CpuKernel
 from ..gemm.multipliers import BlockwiseMultiplyAdd
@@ -20,6 +23,8 @@ _WIDEST_NC = 4096
 _FEW_ROWS = 128
 _STRIP_TILES = 8
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
+_GROUP_BUDGET = 4 << 20  # for the sums of a group of columns, before padding
+_GROUPED_ROW, _GROUPED_EIGHTHS = 2048, 3  # then the bytes of KC, and the eighths of L2 for a block of B
 
 
 def _even_parts(size: int, longest: int, unit: int) -> int:
@@ -36,11 +41,13 @@ class Blocking:
         self.near_l3 = cpu.near_l3
         self.is_zen = cpu.is_zen
         self.mr, self.nr = kernel.tile[:2]
+        self.grouped = self._wants_groups()
         self.kc = self._cut_depth()
         self.blocks = max(1, ceil_div(problem.k, self.kc))
         self.depth = max(1, min(self.kc, problem.k))  # of a full block
         self.nc = self._cut_columns()
         self.span = self._widest_span()
+        self.group = self._cut_groups()
 
         multiplier = self.route.multiplier
         padded = round_up(self.depth, multiplier.depth_unit(self.route.weights))
@@ -49,8 +56,9 @@ class Blocking:
         )
         self.staged_block_bytes = round_up(size + 4 * multiplier.trailers, CACHE_LINE)
         self.a_row_bytes = self.blocks * self.staged_block_bytes
-        # If not, each block of K is staged again for each NC columns.
-        self.a_stays_staged = (self.a_row_bytes + 2 * STAGING_SLACK) * 2 * self.mr <= _STAGED_BUDGET
+        # If not, each block of K is staged again for each group of columns.
+        fits = (self.a_row_bytes + 2 * STAGING_SLACK) * 2 * self.mr <= _STAGED_BUDGET
+        self.a_stays_staged = fits and not (self.grouped and self.blocks > 1)
         kept = self.a_row_bytes if self.a_stays_staged else self.staged_block_bytes
         # An odd number of lines, so that a tile's rows fall in different cache sets.
         self.staged_stride = (kept + STAGING_SLACK) | CACHE_LINE
@@ -58,6 +66,37 @@ class Blocking:
         tiles = min(_STRIP_TILES, self.caches.l1 // 3 // (self.mr * self.a_row_bytes))
         self.strip_rows = self.mr * (max(tiles, 1) if kernel.method.shallow else 1)
         self.patch_bytes = problem.k * problem.a.dtype.itemsize if self.route.merged_taps > 1 else 0
+
+    def _wants_groups(self) -> bool:
+        """A one-off product of many rows takes K outermost, so that a task can be tall and pack B once.
+
+        It shapes KC and so the bits, and may not depend on the tile.
+        """
+        problem = self.problem
+        plain = (
+            problem.mode in (Mode.FLOAT, Mode.COMPLEX, Mode.INTEGER) and self.route.multiplier.in_registers
+        )
+        return (
+            plain
+            and not (problem.packed or problem.window or self.kernel.method.along_k)
+            and problem.m > _FEW_ROWS
+        )
+
+    def _cut_groups(self) -> int:
+        if not self.grouped or self.blocks == 1:
+            return self.nc
+        # Staging A again costs about what packing B again does, so sums fill their budget best as a square.
+        sums = _GROUP_BUDGET // self.problem.sums.itemsize
+        widest = sums // min(self.problem.m, math.isqrt(sums) * 3 // 2)
+        return self.nc * _even_parts(ceil_div(self.problem.n, self.nc), max(widest // self.nc, 1), 1)
+
+    def group_for(self, n: Int) -> Int:
+        nc = self.nc_for(n)
+        return (
+            nc
+            if self.group == self.nc
+            else nc * smallest(_even_parts(ceil_div(n, nc), self.group // self.nc, 1), self.group // self.nc)
+        )
 
     def _cut_depth(self) -> int:
         """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
@@ -74,6 +113,8 @@ class Blocking:
             longest = 4096  # their sums are short already, being split over lanes or blocks
         elif kernel.arithmetic == "exact" and kernel.method.streams_b and problem.packed:
             longest = _EXACT_DEPTH
+        if self.grouped:
+            longest = _GROUPED_ROW // multiplier.b.itemsize
         one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
         if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
             # Fetching B dominates, and shallower blocks are wider, so they are read in longer runs.
@@ -92,7 +133,8 @@ class Blocking:
         elif method.streams_panels and self.problem.packed and self.problem.m <= self.mr:
             fitting = _WIDEST_NC  # likewise
         else:
-            fitting = min(min(self.caches.l2, 1 << 20) // 4 * 8 // column_bits, widest)
+            eighths = _GROUPED_EIGHTHS if self.grouped else 2
+            fitting = min(min(self.caches.l2, 1 << 20) * eighths // column_bits, widest)
         return _even_parts(self.problem.n, self._whole_tiles(fitting), self.nr)
 
     def kc_for(self, k: Int) -> Int:
@@ -127,8 +169,13 @@ class Blocking:
         """The most rows that a task this wide may have."""
         limits = [4096, _TABLES_BUDGET // (8 * self.route.segments + self.patch_bytes + 32)]
         if self.route.stage_a:
-            limits.append(_STAGED_BUDGET // self.staged_stride)
-        if self.blocks > 1:
+            limits.append(_STAGED_BUDGET // (1 + self.grouped) // self.staged_stride)
+        if self.grouped and self.blocks > 1:
+            padded = self.span * self.problem.sums.itemsize + 2 * CACHE_LINE
+            limits.append(
+                _GROUP_BUDGET * 3 // 2 // (padded * ceil_div(self.nc, self.span) * self.group // self.nc)
+            )
+        elif self.blocks > 1:
             limits.append(
                 _SUMS_BUDGET // (round_up(min(self.nc, columns), self.span) * self.problem.sums.itemsize)
             )

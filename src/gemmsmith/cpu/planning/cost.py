@@ -192,11 +192,14 @@ class Cost:
         blocking, problem = self._blocking, self._problem
         if (
             problem.a.access.rows.stride % PAGE == 0
+            and not (blocking.grouped and blocking.near_l3)
             and min(rows, blocking.mr) > 4
             and blocking.nc > blocking.nr
         ):
             busy *= self._costs.crowded_rows
         row_bytes = problem.k * problem.a.dtype.itemsize
+        if blocking.grouped:
+            return busy
         if blocking.near_l3 and min(rows, blocking.rows_in_scratch(columns)) * row_bytes > blocking.caches.l3:
             # A small L2 makes narrow chunks, and each waits for A to come from memory again.
             busy += rows * row_bytes * (ceil_div(columns, blocking.nc) - 1) / self._costs.memory_rate

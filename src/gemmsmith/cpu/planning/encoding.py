@@ -56,6 +56,7 @@ def job_record(
         n=problem.n,
         k=problem.k,
         shortfall=0 if shortfall is None else shortfall,
+        diagonal=problem.epilogue.total.parts * problem.symmetric,
         a_itemsize=problem.a.dtype.part.itemsize,
         a_order=places.get("a_order", 0),
         out_order=places.get("out_order", 0),
@@ -77,6 +78,7 @@ def job_record(
             nr=blocking.nr,
             kc=blocking.kc_for(problem.k),
             nc=blocking.nc_for(problem.n),
+            group=blocking.group_for(problem.n),
             span=blocking.span,
             stage_rows=round_up(1 if problem.a.contiguous else _TRANSPOSED_ROWS, blocking.strip_rows),
             wide=problem.epilogue.total is INT64 and problem.mode is Mode.EXACT,
@@ -108,7 +110,8 @@ def _has_tiny_batches(blocking: Blocking) -> bool:
         return False
     walks = (problem.a.access.batch, problem.b.access.batch, *problem.out.access[:2])
     evenly_spaced = all(len(walk.axes) <= 1 for walk in walks)
-    return evenly_spaced and problem.m <= _FEW_STRIPS * blocking.mr and problem.n <= blocking.span
+    tiny = problem.m <= _FEW_STRIPS * blocking.mr and problem.n <= blocking.span
+    return evenly_spaced and tiny and not problem.symmetric  # whose tasks may skip the nest
 
 
 def _access_of_b(problem: Problem) -> geometry.Access:
@@ -162,6 +165,7 @@ def _scratch(blocking: Blocking, task_rows: int) -> Contents:
     sums_stride = round_up(span * problem.sums.itemsize, CACHE_LINE) | CACHE_LINE
     sums_advance = sums_stride * mr if blocking.blocks > 1 else 0
     sums_bytes = max(sums_advance * strips * ceil_div(nc, span), sums_stride * mr) + CACHE_LINE
+    chunks = blocking.group // blocking.nc
     packed_stride = layout.panel_bytes(depth)
     expanded_stride = chosen.multiplied.scratch_bytes(depth + 2 * chosen.multiplier.trailers)
     sizes = {
@@ -172,7 +176,7 @@ def _scratch(blocking: Blocking, task_rows: int) -> Contents:
         "row_scales_at": rows * 4,
         "column_sums_at": (nc + 64) * 8,
         "patches_at": rows * blocking.patch_bytes,
-        "sums_at": sums_bytes,
+        "sums_at": sums_bytes * chunks,
         "wide_at": 2 * sums_bytes * (problem.epilogue.total.part.bits > problem.sums.bits),
         "packed_at": (panels * packed_stride + SLACK) * chosen.pack_b,
         "expanded_at": (panels * expanded_stride + SLACK) * chosen.expand_b,
@@ -183,6 +187,7 @@ def _scratch(blocking: Blocking, task_rows: int) -> Contents:
         "table_stride": table_stride,
         "sums_stride": sums_stride,
         "sums_advance": sums_advance,
+        "group_advance": sums_bytes,
         "staged_stride": blocking.staged_stride,
         "staged_block_stride": blocking.staged_block_bytes * blocking.a_stays_staged,
         "packed_stride": packed_stride,

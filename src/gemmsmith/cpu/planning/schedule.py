@@ -23,6 +23,7 @@ _LEAST_PER_THREAD = 5000  # of work that repays another thread
 _BALANCED_TASK = 60_000  # tasks of this size let a thread that is late or slow give work away
 _LONGEST_TASK = 500_000_000  # so that Ctrl-C is noticed between tasks
 
+_BLOCKS_PER_THREAD = 6
 _RIVAL, _MOST_RIVALS = 1.4, 3  # a class keeps so many grids, within this factor of its best
 
 
@@ -81,6 +82,10 @@ class Schedule:
         overlong = math.ceil(task / _LONGEST_TASK)
         column_tasks = min(grid.column_tasks * across * overlong, self._column_units)
         row_tasks = grid.row_tasks * down * (overlong if column_tasks == self._column_units else 1)
+        if self._problem.symmetric and batches % grid.threads:
+            # Only half the blocks have work, so there must be several for each thread.
+            side = math.ceil(math.sqrt(_BLOCKS_PER_THREAD * grid.threads / batches))
+            row_tasks, column_tasks = max(row_tasks, side), min(max(column_tasks, side), self._column_units)
         rows_first = across == 1 and down > 1
         return Split(
             grid.threads, task_batches, min(row_tasks, self._row_units), column_tasks, rows_first, grid.cycles
@@ -180,6 +185,8 @@ class Schedule:
         down = ceil_div(ceil_div(rows, height), max(1, self._tallest(columns) // height))
         if pieces <= down:
             return down, 1
+        if blocking.grouped and blocking.blocks > 1:
+            return down, min(ceil_div(pieces, down), ceil_div(columns, blocking.group))
         if columns <= blocking.nc and rows >= 8 * height and blocking.keeps_b(columns):
             return max(down, min(pieces, rows // (4 * height))), 1
         free = blocking.nc if rows > 4 * height or not self._problem.packed else blocking.nr

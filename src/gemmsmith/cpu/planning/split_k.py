@@ -17,7 +17,7 @@ from ...core.geometry import Access, Walk
 from ...core.problem import Placed, Problem
 from ...core.rules import Mode
 from ...core.scope import top
-from ...core.sizes import Int, ceil_div, round_up, smallest
+from ...core.sizes import Int, ceil_div, largest, round_up, smallest
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
 from ..runtime.program import Program
@@ -26,6 +26,7 @@ from .encoding import Places
 
 _FEWEST_CORES, MOST_PARTS = 8, 16
 _FEW_ROWS = 8
+_DEEP = 8  # times the longer side of the result
 _LEAST_DEPTH = 32  # of a part, for each row; otherwise adding the parts up costs more than they save
 _LONGEST_STEP = 8  # along K, of a float kernel that reads A in place
 _MOST_PARTIAL_BYTES = 4 << 20
@@ -35,17 +36,21 @@ _SMALL_RESULT = 4096  # elements, which are too few tiles for many threads
 
 def count_parts(cpu: Cpu, problem: Problem, kernel: CpuKernel) -> int:
     """It may depend on the kernel's arithmetic but not on its tile, which varies with the threads."""
-    cores = cpu.cores
-    if cores < _FEWEST_CORES or problem.packed or problem.batches > 1 or problem.mode is not Mode.FLOAT:
+    cores, m, n, k = cpu.cores, problem.m, problem.n, problem.k
+    if cores == 1 or problem.packed or problem.batches > 1 or problem.mode not in (Mode.FLOAT, Mode.COMPLEX):
         return 1
-    m, n, k = problem.m, problem.n, problem.k
+    most = max(1, min(cores, MOST_PARTS, _MOST_PARTIAL_BYTES // (m * n * problem.sums.itemsize)))
+    if k >= _DEEP * max(m, n, 256) and m * n * k >= 1 << 24:
+        # Threads that shared the rows or columns would each read all of one operand.
+        return min(most, k // 512)
+    if cores < _FEWEST_CORES or problem.mode is not Mode.FLOAT:
+        return 1
     row_bytes = n * problem.b.dtype.itemsize
     streamed = kernel.method.sweeps or (m <= _FEW_ROWS and problem.b.contiguous and n > 1)
     evicted = not slices_stay_in_l2(problem, ceil_div(n, cores), cpu.caches.l2)
     short_runs = streamed and evicted and row_bytes < cores * _LONG_RUN and k * row_bytes >= 2 << 20
     few_tiles = max(m, 4) * n <= _SMALL_RESULT and k >= 4096 and (m + 8) * (n + 8) * k >= 1 << 24
-    fitting = min(k // (_LEAST_DEPTH * min(m, 4)), _MOST_PARTIAL_BYTES // (m * n * problem.sums.itemsize))
-    return max(1, min(cores, MOST_PARTS, fitting)) if short_runs or few_tiles else 1
+    return max(1, min(most, k // (_LEAST_DEPTH * min(m, 4)))) if short_runs or few_tiles else 1
 
 
 class SplitK(NamedTuple):
@@ -73,7 +78,7 @@ def add_parts(
 
 def split_k(problem: Problem, most_parts: int) -> SplitK:
     # If the last part may end within a kernel's step, an odd depth makes the route expect a ragged end.
-    ragged = smallest(problem.k % _LONGEST_STEP, 1)
+    ragged = largest(smallest(problem.k % _LONGEST_STEP, 1), 0)  # `largest` only tells the scope a bound
     depth = round_up(ceil_div(problem.k, most_parts), _LONGEST_STEP) + ragged
     count = smallest(ceil_div(problem.k, depth), most_parts)
     sums, m, n = problem.sums, problem.m, problem.n
@@ -109,5 +114,6 @@ def split_k(problem: Problem, most_parts: int) -> SplitK:
         fast_math=False,
         split=False,
         mirrored=False,
+        symmetric=False,
     )
     return SplitK(multiplying, adding, count * depth - problem.k)

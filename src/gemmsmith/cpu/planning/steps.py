@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ...core.problem import Problem, largest_problem
+from ...core.scope import top
 from ...core.selection import select
 from ...core.sizes import Int, ceil_div
 from ..compiler import jit
 from ..gemm.complex_numbers import as_real
 from ..gemm.kernel import CpuKernel
 from ..gemm.nest import Nest
+from ..gemm.reflection import BAND, Reflection, Triangle
 from ..runtime.program import Program, Step
+from ..runtime.walks import Access
 from .code import load_code
 from .cost import CLOCK
 from .encoding import Places, job_record
@@ -17,6 +22,8 @@ from .route import route
 from .schedule import Schedule
 from .split_k import add_parts, count_parts, split_k
 from .table import CpuTable
+
+_WORTH_SHARING = 20e-6  # seconds
 
 
 def add_product(
@@ -29,21 +36,33 @@ def add_product(
         kernel = selected
     if problem.mirrored:
         places = {**places, "a": places["b"], "b": places["a"]}
-    problem = as_real(problem)
+
+    def add_multiplying(product: Problem, at: Places, shortfall: Int | None = None) -> None:
+        if shortfall is not None:
+            shortfall *= product.sums.parts
+        program.add(product_step(program, table, as_real(product), kernel, at, shortfall))
+        if product.symmetric:
+            program.add(_reflection(program, table, product, at))
+
     parts = count_parts(table.cpu, largest_problem(problem), kernel)
     if parts == 1:
-        program.add(product_step(program, table, problem, kernel, places))
-        return kernel
-    add_parts(
-        program,
-        split_k(problem, parts),
-        places,
-        lambda product, at, shortfall: program.add(
-            product_step(program, table, product, kernel, at, shortfall)
-        ),
-        lambda product, at: add_product(program, table, product, at),
-    )
+        add_multiplying(problem, places)
+    else:
+        add_parts(
+            program, split_k(problem, parts), places, add_multiplying, partial(add_product, program, table)
+        )
     return kernel
+
+
+def _reflection(program: Program, table: CpuTable, problem: Problem, places: Places) -> Step:
+    bands, seconds = ceil_div(problem.n, BAND), top(problem.batches * problem.n * problem.n) / CLOCK
+    return Step(
+        jit.load(Reflection(table.driver_isa, problem.out.dtype.itemsize)),
+        Triangle.of(n=problem.n, bands=bands, out=Access.encode(problem.out.access, places["out"])),
+        tasks=problem.batches * bands,
+        threads=program.threads.count if seconds > _WORTH_SHARING else 1,
+        seconds=seconds,
+    )
 
 
 def product_step(

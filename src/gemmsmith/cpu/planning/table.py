@@ -20,6 +20,7 @@ from .schedule import Schedule
 from .split_k import count_parts, split_k
 
 _ADDING_PARTS = 4e-6  # seconds
+_TRIANGLE = 0.7  # of the whole product's time, for a symmetric result
 _NEAR = 1.2  # a kernel estimated within this factor of the best is its rival
 
 
@@ -85,10 +86,11 @@ class CpuTable:
         if problem.empty:
             return 0.0
         parts = count_parts(self.cpu, problem, kernel)
+        seconds = (_TRIANGLE if problem.symmetric else 1) / CLOCK  # for each cycle
         if parts == 1:
-            return self.schedule(problem, kernel).grid(threads).cycles / CLOCK
-        multiplying = Schedule(self.cpu, split_k(problem, parts).multiplying, kernel)
-        return multiplying.grid(threads).cycles / CLOCK + _ADDING_PARTS
+            return self.schedule(problem, kernel).grid(threads).cycles * seconds
+        multiplying = Schedule(self.cpu, as_real(split_k(problem, parts).multiplying), kernel)
+        return multiplying.grid(threads).cycles * seconds + _ADDING_PARTS
 
     def schedule(self, problem: Problem, kernel: CpuKernel) -> Schedule:
         """Selection asks for the same ones in turn, so the latest problem's are kept."""
