@@ -12,6 +12,7 @@ Ratios, summaries, tables, JSON and charts are all derived from those records.
 
 from importlib import import_module
 
+from gemmsmith.bench.one_off.products import SUITES as ONE_OFF_SUITES
 from gemmsmith.bench.request import Progress, Request
 from gemmsmith.bench.results import Report
 
@@ -28,5 +29,9 @@ def run(request: Request, progress: Progress) -> Report:
     if request.models and (kind != "cpu" or request.suites or request.shapes):
         raise ValueError("whole models run on the CPU, and apart from shapes and other suites")
     module = "models.race" if request.models else _MODULES[kind]
+    if any(suite.partition(":")[0] in ONE_OFF_SUITES for suite in request.suites):
+        if kind != "cpu":
+            raise ValueError(f"the suites {', '.join(ONE_OFF_SUITES)} run on the CPU")
+        module = "one_off.race"
     report: Report = import_module(f"{__name__}.{module}").run(request, progress)
     return report

@@ -52,7 +52,7 @@ def _random(shape: tuple[int, ...], dtype: str, start: int) -> Array:
     return values.reshape(shape)
 
 
-def _sample(size: int, count: int = _SAMPLED_LINES) -> Array:
+def sample_lines(size: int, count: int = _SAMPLED_LINES) -> Array:
     """Both edges, where kernels go wrong most, and some lines between."""
     return np.unique([0, size - 1, *np.random.default_rng(size).integers(size, size=count)])
 
@@ -129,9 +129,9 @@ def find_error(result: Array, a: Array, weights: Weights, shape: Shape) -> str |
     if result.size != shape.batch * shape.m * shape.n:
         return f"the result has shape {result.shape}"
     recipe = weights.recipe
-    rows, columns = _sample(shape.m), _sample(shape.n)
+    rows, columns = sample_lines(shape.m), sample_lines(shape.n)
     planes = result.reshape(shape.batch, shape.m, shape.n)
-    batches = _sample(shape.batch, count=2)
+    batches = sample_lines(shape.batch, count=2)
     actual = np.stack([planes[batch][np.ix_(rows, columns)].astype(np.float64) for batch in batches])
     left = np.stack([_real_rows(a, recipe, shape, batch, rows) for batch in batches])
     right = np.stack([weights.real_columns(batch, columns) for batch in batches])

@@ -61,7 +61,10 @@ def _fitting_table(section: Section, width: int) -> Table:
     peers = list(dict.fromkeys(peer.contender for row in section.comparisons for peer in row.peers))
     headers = ["shape", "gemmsmith", *peers, "ratio", "of ceiling", "call", "pack", "first call", "kernel"]
     headers += ["error", "peers' error", "memory", "peers' memory"]
-    rows = [_cells(row, peers) for row in section.comparisons]
+    listed = section.comparisons
+    if section.listed:
+        listed = tuple(sorted(listed, key=lambda row: row.ratio or 0)[: section.listed])
+    rows = [_cells(row, peers) for row in listed]
     table = _new_table()
     shown, used = [], 0
     for index, header in enumerate(headers):

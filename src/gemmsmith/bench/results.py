@@ -109,6 +109,8 @@ class Section:
     comparisons: tuple[Comparison, ...] = ()
     targets: tuple[Target, ...] = ()
     figures: tuple[Figure, ...] = ()
+    listed: int | None = None
+    """If set, a table shows only so many comparisons, from the worst up."""
 
     @property
     def geometric_mean(self) -> float | None:

@@ -9,6 +9,7 @@ import gemmsmith as gs
 from gemmsmith import bench
 from gemmsmith.bench.model import model_shapes
 from gemmsmith.bench.models.suite import MODELS
+from gemmsmith.bench.one_off.products import SUITES as ONE_OFF_SUITES
 from gemmsmith.bench.report import print_report
 from gemmsmith.bench.shapes import SUITES, Shape, parse_shape
 from gemmsmith.bench.workloads import STARTUP, WORKLOADS
@@ -17,6 +18,7 @@ from gemmsmith.cli.feeds import add_feed_arguments, read_inputs
 from gemmsmith.core.atomic_file import replacing
 from gemmsmith.cpu.host.threads import MOST_THREADS
 
+_SUITES = (*SUITES, *ONE_OFF_SUITES)
 _MODEL_ROWS = (1, 16, 128, 1024)
 
 
@@ -26,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "shapes",
         nargs="*",
         metavar="SUITE|MxNxK|MODEL",
-        help=f"shapes, .onnx or .safetensors files, or the suites {', '.join(SUITES)} and "
+        help=f"shapes, .onnx or .safetensors files, or the suites {', '.join(_SUITES)}[:N] and "
         f"models[:{'|'.join(MODELS)}] (default: the workload's own)",
     )
     parser.add_argument(
@@ -120,7 +122,7 @@ def _request(arguments: argparse.Namespace) -> bench.Request:
             models += [name] if name else MODELS
         elif word.lower().endswith(".onnx"):
             models.append(terminal.path(word))
-        elif word.lower() in SUITES:
+        elif word.lower() in SUITES or suite in ONE_OFF_SUITES:
             suites.append(word.lower())
         elif word.lower().endswith(".safetensors") or (Path(word).exists() and not Path(word).is_dir()):
             shapes += model_shapes(Path(word), tuple(arguments.rows))
@@ -130,7 +132,7 @@ def _request(arguments: argparse.Namespace) -> bench.Request:
             shapes += map(parse_shape, filter(None, word.split(",")))
         else:
             raise ValueError(
-                f"{word!r} is not a shape (MxNxK), a model file or a suite ({', '.join(SUITES)})"
+                f"{word!r} is not a shape (MxNxK), a model file or a suite ({', '.join(_SUITES)})"
             )
     peers = None if arguments.peers is None else tuple(peer for peer in arguments.peers if peer != "none")
     return bench.Request(
