@@ -101,6 +101,7 @@ class Family(NamedTuple):
         if method.shallow:
             capabilities -= {Capability.PLAIN_B, Capability.ROWS, Capability.EXPERTS, Capability.WIDE_SUMS}
             requirements += _SHALLOW
+            types = tuple(t._replace(a=t.a - dtypes.ONE_OFF_ONLY, b=t.b - dtypes.ONE_OFF_ONLY) for t in types)
         if method.b_in_place or method.along_k:
             types = tuple(t._replace(b=_only(element)) for t in types if element in t.b)
         if method.along_k:  # packing may have rounded to this element
