@@ -263,7 +263,8 @@ def _legal_geometry(case: Case) -> dict[str, Any]:
 
 def _legal_format(case: Case) -> dict[str, Any]:
     row, variation = FORMATS.get(case.b_format or case.b), case.b_format in VARIATIONS
-    batched = case.b_format == "act_order" and case.batch in ("b", "both", "cross")
+    stacked = case.batch in ("b", "both", "cross") or case.has_experts or bool(case.routing and case.batch)
+    batched = case.b_format == "act_order" and stacked  # only one matrix can be imported so
     fits = case.a in FLOATS + BYTES and case.entry != "conv" and case.batch != "vector_b" and not batched
     if not (case.b_format and fits) or (variation and case.b not in BYTES + NIBBLES):
         changes: dict[str, Any] = {
@@ -304,7 +305,7 @@ def _legal_operands(case: Case) -> dict[str, Any]:
         "b_zero": b_zero,
         "block": case.block if b_scale == "block" else Case.block,
         "quantize_input": case.quantize_input if case.a in FLOATS and b_scale else None,
-        "seven_bits": case.seven_bits and case.b in BYTES,
+        "seven_bits": case.seven_bits and case.b in BYTES and case.values != "ties",
         "fast_math": case.a not in WIDE
         and case.b not in WIDE
         and "float" in case.a + case.b
