@@ -148,8 +148,10 @@ class _Planner:
             distance *= 2 * bool(top.block or self._b_bytes > caches.l3 // 2)
             return self._along_panels(distance) | {"every_line": 1}
         if kernel.layout.element.bits <= 8:  # see `Reading.spreads`
-            # Zen follows these runs by itself, and asking for only some lines costs it a third of its speed.
-            return {} if blocking.is_zen else self._along_panels(_SPREAD_DISTANCE) | {"every_line": 1}
+            # Asking for only some lines costs Zen a third of its speed.
+            return (
+                {} if blocking.follows_streams else self._along_panels(_SPREAD_DISTANCE) | {"every_line": 1}
+            )
         tile_bytes = blocking.nr * top.k * kernel.layout.element.bits // 8
         short = tile_bytes <= (caches.l2 // 4 if distance else kernel.vectors * _SHORT_PANEL)
         if short and not blocking.route.pack_b:
