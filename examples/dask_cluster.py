@@ -7,6 +7,7 @@ python examples/dask_cluster.py
 import argparse
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.distributed import Client, LocalCluster
@@ -17,6 +18,8 @@ import gemmsmith as gs
 def local_cluster(workers: int) -> Any:
     """Worker processes that run one task at a time, on their share of this machine's cores."""
     threads = max(1, gs.get_num_threads() // workers)
+    # Otherwise Dask drops the copies of a layer from workers that are idle for a moment.
+    dask.config.set({"distributed.scheduler.active-memory-manager.start": False})
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=1,

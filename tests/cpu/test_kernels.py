@@ -24,6 +24,7 @@ def test_kernel_does_all_that_it_declares(kernel, exhaustive):
     assert report.ok, report
 
 
+@pytest.mark.usual("0", "3")
 @pytest.mark.parametrize("part", range(4))
 def test_random_cases(part, exhaustive, threads):
     threads(1 + part)

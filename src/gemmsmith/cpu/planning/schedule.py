@@ -78,18 +78,31 @@ class Schedule:
         wanted = grid.threads * max(1, balancing, math.ceil(grid.cycles / _LONGEST_TASK))
         task_batches = max(1, batches // wanted) if regions == 1 else 1
         down, across = self._cut(rows, columns, ceil_div(wanted, ceil_div(batches, task_batches) * regions))
-        task = self._cost.of_region(ceil_div(rows, down), ceil_div(columns, across), grid.threads)
-        overlong = math.ceil(task / _LONGEST_TASK)
-        column_tasks = min(grid.column_tasks * across * overlong, self._column_units)
-        row_tasks = grid.row_tasks * down * (overlong if column_tasks == self._column_units else 1)
+        row_tasks, column_tasks = grid.row_tasks * down, grid.column_tasks * across
         if self._problem.symmetric and batches % grid.threads:
             # Only half the blocks have work, so there must be several for each thread.
             side = math.ceil(math.sqrt(_BLOCKS_PER_THREAD * grid.threads / batches))
-            row_tasks, column_tasks = max(row_tasks, side), min(max(column_tasks, side), self._column_units)
-        rows_first = across == 1 and down > 1
-        return Split(
-            grid.threads, task_batches, min(row_tasks, self._row_units), column_tasks, rows_first, grid.cycles
+            row_tasks, column_tasks = max(row_tasks, side), max(column_tasks, side)
+        tasks = min(row_tasks, self._row_units), min(column_tasks, self._column_units)
+        return self._shortened(
+            Split(grid.threads, task_batches, *tasks, across == 1 and down > 1, grid.cycles)
         )
+
+    def _shortened(self, split: Split) -> Split:
+        """Halve tasks that are too long, keeping them square so that they prepare the least of A and B."""
+        down, across, cycles = split.row_tasks, split.column_tasks, split.cycles
+        while True:
+            rows, columns = self._largest(down, across)
+            task = self._cost.of_region(rows, columns, split.threads)
+            if task <= _LONGEST_TASK or (down, across) == (self._row_units, self._column_units):
+                break
+            if across == self._column_units or (rows > columns and down < self._row_units):
+                down = min(2 * down, self._row_units)
+            else:
+                across = min(2 * across, self._column_units)
+        if cycles > _LONGEST_TASK:  # its time sets the length of a lap, and small tasks are less efficient
+            cycles = max(cycles, task * down * across * self._problem.batches / split.threads)
+        return split._replace(row_tasks=down, column_tasks=across, cycles=cycles)
 
     def splits(self, problem: Problem, threads: int) -> tuple[Split, Split]:
         """For a class: the split with the tallest tasks, which sizes scratch, and the split of each call.
