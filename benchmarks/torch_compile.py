@@ -86,9 +86,12 @@ def first_compilation() -> Iterator[str]:
 def new_lengths() -> Iterator[str]:
     """Each length once, and then again after itself."""
     fast = torch.compile(torch_model("minilm"), backend=backend, dynamic=True)
-    for label, model in {"accelerated": accelerate(torch_model("minilm")), "compiled": fast}.items():
+    models = {"accelerated": accelerate(torch_model("minilm")), "compiled": fast}
+    for model in models.values():
         for tokens in (15, 16, 31, 32, 63, 64):
             model(*text(tokens))
+    yield "MiniLM has met two lengths of each size class"
+    for label, model in models.items():
         totals = [0.0, 0.0]
         for tokens in random.Random(0).sample(sorted({*range(9, 63)} - {15, 16, 31, 32}), 50):
             inputs = text(tokens)
