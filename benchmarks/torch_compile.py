@@ -1,8 +1,8 @@
 """`torch.compile(backend="gemmsmith")` where `gemmsmith bench models -w compiled` does not reach.
 
-    python benchmarks/torch_compile.py [generate] [first] [lengths]
+    python benchmarks/torch_compile.py [generate] [experts] [first] [lengths]
 
-Weights are random, in the shapes of SmolLM2-135M and MiniLM-L6. Times of `generate` are medians.
+Weights are random, in the shapes of SmolLM2-135M and MiniLM-L6. Times are medians of interleaved rounds.
 """
 
 import copy
@@ -39,12 +39,15 @@ NEW_TOKENS = 32
 SPAWN = multiprocessing.get_context("spawn")
 
 
+def variants(eager: Any, **options: Any) -> dict[str, Any]:
+    fast = copy.deepcopy(eager.eval())
+    fast.forward = torch.compile(fast.forward, backend=backend, options=options)
+    accelerated = accelerate(copy.deepcopy(eager), **options)
+    return {"eager float32": eager, "accelerated int8": accelerated, "compiled int8": fast}
+
+
 def generating() -> Iterator[str]:
-    eager = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2)).eval()
-    fast = copy.deepcopy(eager)
-    fast.forward = torch.compile(fast.forward, backend=backend, options={"weights": "int8"})
-    accelerated = accelerate(copy.deepcopy(eager), weights="int8")
-    models = {"eager float32": eager, "accelerated int8": accelerated, "compiled int8": fast}
+    models = variants(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2)), weights="int8")
     prompt = torch.randint(3, 1000, (1, PROMPT_TOKENS))
 
     def generate(model: Any, tokens: int = NEW_TOKENS) -> None:
@@ -58,6 +61,27 @@ def generating() -> Iterator[str]:
     times = median_seconds({label: partial(generate, model) for label, model in models.items()}, 3, 0)
     for label, seconds in times.items():
         yield f"SmolLM2, {label}: {1e3 * seconds / NEW_TOKENS:.1f} ms a token, with the prompt"
+
+
+def experts() -> Iterator[str]:
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 32, "num_experts_per_tok": 4}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes, **heads
+    )
+    models = variants(transformers.Qwen3MoeForCausalLM(config), weights="int8", quantize_input="row")
+    cases = {
+        tokens: {label: partial(model, ids) for label, model in models.items()}
+        for tokens in (1, 128)
+        for ids in [torch.randint(4096, (1, tokens))]
+    }
+    for calls in cases.values():
+        median_seconds(calls, 2, 0)
+    yield "two layers of 32 experts, 4 chosen; input quantised by row"
+    for tokens, calls in cases.items():
+        times = median_seconds(calls, 5, 0.05)
+        for label, seconds in times.items():
+            yield f"{tokens} tokens, {label}: {1e3 * seconds:.2f} ms, {times['eager float32'] / seconds:.2f}×"
 
 
 def text(tokens: int) -> tuple[torch.Tensor, ...]:
@@ -103,5 +127,5 @@ def new_lengths() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parts = {"generate": generating, "first": first_compilation, "lengths": new_lengths}
+    parts = {"generate": generating, "experts": experts, "first": first_compilation, "lengths": new_lengths}
     run_parts("Time torch.compile with gemmsmith as its back end.", parts)

@@ -1,6 +1,6 @@
 """`accelerate` beside eager PyTorch where it is hardest to win, and what loading and calibration cost.
 
-    python benchmarks/torch_modules.py [layers] [networks] [experts] [load] [calibration]
+    python benchmarks/torch_modules.py [layers] [networks] [load] [calibration]
 
 Rounds are interleaved, and times are medians. Weights are random, but for `load` and `calibration`, which use
 SmolLM2. It is calibrated on this project's manual, and judged on Python's language reference.
@@ -28,12 +28,12 @@ DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_PASSAGES = 16
 
 
-def compare(name: str, eager: nn.Module, x: torch.Tensor, seconds: float = 0.02, **options: Any) -> str:
-    models = {"eager": eager.eval(), "fast": accelerate(copy.deepcopy(eager), **options)}
+def compare(name: str, eager: nn.Module, x: torch.Tensor) -> str:
+    models = {"eager": eager.eval(), "fast": accelerate(copy.deepcopy(eager))}
     calls = {label: partial(model, x) for label, model in models.items()}
     for _ in range(3):
         median_seconds(calls, 1, 0)
-    times = median_seconds(calls, 5, seconds)
+    times = median_seconds(calls, 5, 0.02)
     slow, fast = 1e3 * times["eager"], 1e3 * times["fast"]
     return f"{name:52} eager {slow:8.4g} ms   accelerated {fast:8.4g} ms   {slow / fast:.2f}×"
 
@@ -66,19 +66,6 @@ def networks() -> Iterator[str]:
     encoder = transformers.WavLMModel(transformers.WavLMConfig(num_hidden_layers=1)).encoder
     for frames in (8, 200):
         yield compare(f"one WavLM layer, {frames} frames", encoder.layers[0], torch.randn(1, frames, 768))
-
-
-def experts() -> Iterator[str]:
-    sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 32, "num_experts_per_tok": 4}
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64}
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=4096, num_hidden_layers=2, use_cache=False, **sizes, **heads
-    )
-    model = transformers.Qwen3MoeForCausalLM(config)
-    for tokens in (1, 128):
-        ids = torch.randint(4096, (1, tokens))
-        name = f"32 experts, 4 chosen, int8 by row, {tokens} tokens"
-        yield compare(name, model, ids, 0.1, weights="int8", quantize_input="row")
 
 
 def resident_bytes() -> int:
@@ -151,5 +138,5 @@ def run_parts(description: str, parts: Mapping[str, Callable[[], Iterator[str]]]
 
 
 if __name__ == "__main__":
-    parts = {"layers": layers, "networks": networks, "experts": experts, "load": loading}
-    run_parts("Time accelerate beside eager PyTorch.", parts | {"calibration": calibration})
+    parts = {"layers": layers, "networks": networks, "load": loading, "calibration": calibration}
+    run_parts("Time accelerate beside eager PyTorch.", parts)
