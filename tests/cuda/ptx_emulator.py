@@ -38,7 +38,6 @@ TYPES = {
 ELEMENTWISE = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", "abs")},
     "and": operator.and_,
-    "rem": operator.mod,
     "min": np.minimum,
     "max": np.maximum,
     "shl": operator.lshift,
@@ -51,7 +50,6 @@ ELEMENTWISE = {
     "cvta": lambda x: x,
     "div": lambda x, y: x / y if x.dtype.kind == "f" else x // y,
     "fma": lambda x, y, z: (x.astype(float) * y + z).astype(x.dtype),
-    "copysign": lambda sign, size: np.copysign(size, sign),
 }
 IGNORED = (
     "griddepcontrol",
@@ -288,6 +286,14 @@ class Warpgroup:
 
     def do_shfl(self, name, operands, mask):
         self.write(operands[0], self.read(operands[1], "b32")[LANES & -32], mask)
+
+    def do_redux(self, name, operands, mask):
+        self.write(operands[0], self.read(operands[1], "s32").reshape(4, 32).max(1).repeat(32), mask)
+
+    def do_lop3(self, name, operands, mask):
+        x, y, z, table = (self.read(source, "b32") for source in operands[1:])
+        assert (table == 0x6A).all()
+        self.write(operands[0], x & y ^ z, mask)
 
     def do_elect(self, name, operands, mask):
         self.write(operands[0][2:], LANES % 32 == 0, mask)

@@ -39,7 +39,7 @@ def test_a_full_card_shows_no_race(kernel, card, torch, whole):
     dtype = torch.float8_e4m3fn if family.startswith("e4m3") else dtype
     a, w = whole(size, size, dtype=dtype), whole(size, size, dtype=dtype)
     weights = [w]
-    if family in ("f16w", "f32w", "s8w4", "s8b"):
+    if family in ("f16w", "f32w", "s8w4", "s8b", "narrow"):
         levels = w.to(torch.int8).cpu().numpy()
         block = None if family == "s8w4" else 32
         kinds = [ml_dtypes.int4] if family == "s8w4" else [ml_dtypes.int4, np.int8]

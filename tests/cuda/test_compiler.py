@@ -61,7 +61,9 @@ def test_each_kernel(card, kernel):
             and "Potential Performance Loss" not in stages["report"]
         )
     assert binary.shared_bytes <= card.shared_bytes
-    assert ("mma" in ptx) is not (kernel.family.startswith("f32") or kernel.method is Method.DEPTHWISE)
+    assert ("mma" in ptx) is not (
+        kernel.family.startswith("f32") or kernel.method in (Method.DEPTHWISE, Method.GEMV)
+    )
     assert ("cp.async.bulk.tensor" in ptx) is kernel.method.uses_descriptors
     assert ("griddepcontrol.wait" in ptx) is (card is H100)
     assert "satfinite" not in ptx
@@ -71,7 +73,7 @@ def test_each_kernel(card, kernel):
     sizes = {Pointer: lambda _: 1, Integer: lambda _: 1, Real: lambda _: 1}
     sizes[Descriptor] = lambda leaf: 1 + 2 * len(leaf.shape)
     passed = sum(sizes[type(leaf)](leaf) for _, leaf in leaves(launch.arguments) if type(leaf) in sizes)
-    assert binary.parameters == passed + 2 * (not kernel.block)  # Triton's own two kinds of scratch
+    assert binary.parameters == passed + 2 * kernel.method.in_triton  # Triton's own two kinds of scratch
 
 
 @pytest.mark.usual("*H100*")

@@ -59,7 +59,7 @@ def test_ragged_tiles(kernel, place):
 
 @pytest.mark.parametrize(
     "kernel",
-    [k for k in SMALLEST.values() if k.method.value not in ("pingpong", "depthwise")],
+    [k for k in SMALLEST.values() if k.method.value not in ("pingpong", "depthwise", "gemv")],
     ids=lambda kernel: kernel.name,
 )
 def test_k_cut_into_uneven_parts(kernel, place, monkeypatch):

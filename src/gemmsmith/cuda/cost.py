@@ -13,7 +13,7 @@ from .cards import Card
 from .images import as_pixels
 from .schedule import passes, split_k
 from .table import CudaKernel, Method
-from .tiles import Cut, cuts
+from .tiles import Cut, cuts, steps_along_k
 from .waves import ptx_seconds
 from .weights import K_CONTIGUOUS
 
@@ -56,6 +56,9 @@ def options(problem: Problem, kernel: CudaKernel, card: Card) -> list[Option]:
             Option(fixed + ptx_seconds(problem, kernel, card, cut), cut)
             for cut in cuts(problem, kernel, card)
         )
+    if kernel.method is Method.GEMV:
+        steps = steps_along_k(problem, kernel)
+        return [Option(fixed + product_seconds(problem, kernel, card, 1, steps), Cut())]
     if kernel.method is Method.DEPTHWISE:  # its tiles run across the batches
         across = replace(problem, batches=1, n=problem.batches * problem.n)
         return [Option(fixed + product_seconds(across, kernel, card, 1, problem.k), Cut())]
@@ -92,7 +95,8 @@ def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int
     assert speed is not None
     tiles = parts * _tiles(problem, kernel)
     rounds, rest = divmod(ceil_div(tiles, card.processors), speed.programs)
-    rate = 1.0 if kernel.family.startswith("f32") else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
+    plain = kernel.family.startswith("f32") or kernel.method is Method.GEMV
+    rate = 1.0 if plain else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
     effort = _BYTE_EFFORT if kernel.method is Method.DECODING and problem.b.dtype.bits == 8 else 1.0
     if kernel.family == "f32" and problem.fast_math and problem.layout == K_CONTIGUOUS:
         effort = _CONFLICT_EFFORT
@@ -114,7 +118,7 @@ def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int
         )
     a_bytes = m * k * kernel.operand_bytes
     b_bytes = n * k * (problem.b.dtype.bits / 8 + (4 / problem.block if problem.block else 0))
-    if problem.mode is Mode.WEIGHTS and kernel.method is not Method.DECODING:
+    if problem.mode is Mode.WEIGHTS and not kernel.method.decodes:
         b_bytes = n * k * kernel.operand_bytes
     reread = a_bytes * ceil_div(n, tiling.columns) + b_bytes * ceil_div(m, tiling.rows)
     all_cycles = card.processors * card.clock

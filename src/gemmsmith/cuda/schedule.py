@@ -41,7 +41,7 @@ def _operand_type(problem: Problem, kernel: CudaKernel) -> DType:
     """What the tensor cores are given."""
     if problem.mode is Mode.EXACT:
         return INT8
-    if problem.a.dtype is FLOAT8:
+    if problem.a.dtype is FLOAT8 and kernel.block:
         return FLOAT8
     if problem.mode is Mode.BLOCKS:
         return FLOAT16  # it holds any difference of two bytes, and float32 holds a sum of 32 products
@@ -56,6 +56,8 @@ def schedule(
     scheduler = _Scheduler(as_pixels(problem) if kernel.block else problem, kernel, card, misaligned)
     if kernel.block:
         scheduler.add_ptx_product(cut)
+    elif kernel.method is Method.GEMV:
+        scheduler.add_gemv()
     elif kernel.method is Method.DEPTHWISE:
         scheduler.add_depthwise()
     else:
@@ -96,7 +98,7 @@ class _Scheduler:
         """Add the passes. Gives `a`, any scales that apply to it inside the product, and `b` as N×K."""
         a, a_scales = self.input()
         self.add_sums(a)
-        if self.kernel.method is Method.DECODING:
+        if self.kernel.method.decodes:
             return self.readable(a), a_scales, self.weights()
         b = self.expanded_b() if self.problem.mode is Mode.WEIGHTS else self.stored_b()
         return self.readable(a), None, self.readable(b, is_b=True)
@@ -136,6 +138,13 @@ class _Scheduler:
             (*operands, _with_constants(self.finishing(out)), work, block),
             clusters * block.cluster,
         )
+
+    def add_gemv(self) -> None:
+        tiling = self.kernel.tiling
+        a, a_scales, b = self.operands()
+        work = grid(self.out, tiling.rows, tiling.columns)
+        arguments = a.matrix(), a_scales, b, self.finishing(self.out.matrix()), work, tiling
+        self.steps.add("ptx.multiply_rows", arguments, work.tiles.value)
 
     def add_depthwise(self) -> None:
         problem, tiling = self.problem, self.kernel.tiling
@@ -200,7 +209,7 @@ class _Scheduler:
             if not self.needed.a_scale:
                 return a, scales._replace(width=ceil_div(problem.k, BLOCK_UNIT)).matrix()
             self.terms["a_scale"] = scales._replace(width=problem.n)
-        elif problem.mode is Mode.BLOCKS and a.dtype is not FLOAT8:
+        elif problem.mode is Mode.BLOCKS and self.operand is not FLOAT8:
             zeros = self.terms.pop("a_zero") if self.needed.subtract_a_zero else None
             a = self.steps.copy(a, self.steps.pitched(self.operand, a), zeros and zeros._replace(width=1))
         return a, None
@@ -246,12 +255,13 @@ class _Scheduler:
         )
 
     def bytes_of_b(self) -> tuple[Region, int]:
-        """8-bit weights, as words where they are to become 16-bit floats, and how many each element holds."""
-        region = self.stored_b()
-        if self.operand.bits != 16 or self.kernel.method is not Method.DECODING:
-            return region._replace(dtype=UINT8) if region.dtype is FLOAT8 else region, 1
-        if not region.has_whole_vectors:
+        """8-bit weights, as words where Triton makes 16-bit floats of them, and how many an element holds."""
+        region, in_triton = self.stored_b(), self.kernel.method is Method.DECODING
+        as_words = in_triton and self.operand.bits == 16
+        if (as_words or not in_triton) and not region.has_whole_vectors:
             region = self.steps.copy(region, self.steps.pitched(region.dtype, region))
+        if not as_words:
+            return region._replace(dtype=UINT8) if region.dtype is FLOAT8 else region, 1
         size = INT32.itemsize
         words = region._replace(
             dtype=INT32, access=region.access._replace(step=size), width=region.width // size
@@ -267,7 +277,9 @@ class _Scheduler:
         transposes = not self.kernel.block or (is_b and not problem.window)
         if self.operand.bits == 16 and len(region.access.rows.axes) <= 1 and transposes:
             ways.append(region.transposed())
-        if self.kernel.method.uses_descriptors:
+        if self.kernel.method is Method.GEMV:
+            usable = region.has_whole_vectors
+        elif self.kernel.method.uses_descriptors:
             usable = any(way.fits_a_descriptor for way in ways)
         else:
             reads = problem.m / tiling.rows if is_b else problem.n / tiling.columns

@@ -9,19 +9,16 @@ from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
 from ..core.sizes import ceil_div, round_up
 from .cards import HOPPER, Card
-from .launch import VECTOR_BYTES, Integer, Launch, Tiling, Weights, Work, extent
-from .ptx.passes import THREADS
+from .launch import VECTOR_BYTES, Integer, Launch, Matrix, Weights, Work, extent
+from .ptx.passes import EXPANDED_RUN, THREADS
 from .regions import Region
 
 SCRATCH = "scratch"
 _SCRATCH_ALIGNMENT = 256
-_ALONG_ROWS, _ACROSS_ROWS, _WHOLE_ROWS = (8, 256), (64, 64), (2, 1024)  # tiles
-_EXPANDING = Tiling(1, 32, 128)
 
 
-def grid(region: Region, rows: int, columns: int | None) -> Work:
-    """Tiles over a region; without `columns` each covers whole rows."""
-    down, across = ceil_div(region.height, rows), ceil_div(region.width, columns) if columns else 1
+def grid(region: Region, rows: int, columns: int) -> Work:
+    down, across = ceil_div(region.height, rows), ceil_div(region.width, columns)
     wide = extent(max(region.height, region.width)).wide  # rows and columns are computed in these types
     return Work(extent(region.batches * down * across), Integer(down, wide), Integer(across, wide))
 
@@ -63,70 +60,48 @@ class Steps:
     def copy(self, source: Region, copy: Region, zeros: Region | None = None) -> Region:
         """`copy`, or its transpose, has whole vectors."""
         read, written = (source, copy) if copy.has_whole_vectors else (source.transposed(), copy.transposed())
-        across, vectors = _lies_across(read), written.width * written.dtype.itemsize // VECTOR_BYTES
-        threads = written.batches * written.height * round_up(vectors, 2 if across else 1)
-        self._read(source)
-        arguments = (
-            read.matrix(),
-            zeros and zeros.matrix(),
-            written.matrix(),
-            Integer(written.batches, True),
-            across,
-        )
-        self.add("ptx.copy", arguments, ceil_div(threads, THREADS))
+        inputs = self._read(read), zeros and zeros.matrix()
+        self._add_runs("copy", inputs, written, VECTOR_BYTES // written.dtype.itemsize, _lies_across(read))
         return copy
 
     def sum_rows(self, source: Region, sums: Region, lift: int | None = None) -> Region:
         lines = 32 if _lies_across(source) else 4
-        self._read(source)
-        arguments = source.matrix(), lift, sums.matrix(), Integer(sums.batches, True), lines
+        arguments = self._read(source), lift, sums.matrix(), Integer(sums.batches, True), lines
         self.add("ptx.sum_rows", arguments, ceil_div(sums.batches * source.height, lines))
         return sums
 
     def pack_nibbles(self, source: Region, lift: int, words: Region) -> None:
-        work = grid(words._replace(width=words.width * BLOCK_UNIT), *_ACROSS_ROWS)
-        self._pass("pack_nibbles", source, (lift, words.matrix()), work, _ACROSS_ROWS)
+        self._add_runs("pack_nibbles", (self._read(source), lift), words, 1, across=True)
 
     def expand(self, weights: Weights, copy: Region) -> None:
-        work = grid(copy, _EXPANDING.columns, _EXPANDING.depth)
-        self.add(
-            "decoding.expand_weights",
-            (weights, copy.matrix(), work, _EXPANDING, copy.dtype),
-            work.tiles.value,
-        )
+        self._add_runs("expand_weights", (weights,), copy, EXPANDED_RUN, _lies_across(copy))
 
     def quantize(self, source: Region, dtype: DType, per: str) -> tuple[Region, Region]:
         """The int8 levels of a float operand, held as `dtype`, and their scales for each "row" or "block"."""
         levels = self.pitched(dtype, source)
-        if per == "row":
-            tile = _tile_for(source, _WHOLE_ROWS)
-            kernel, work = "quantize_rows", grid(levels, tile[0], None)
-            scales = Region.column(SCRATCH, FLOAT32, levels.batches, source.height)
-        else:
-            tile = _tile_for(source, _ALONG_ROWS)
-            kernel, work = "quantize_groups", grid(levels, *tile)
-            groups = ceil_div(source.width, BLOCK_UNIT)
-            scales = Region.pitched(SCRATCH, FLOAT32, levels.batches, groups, source.height)
-        scales = self.reserve(scales)
         if per == "block":
-            scales = scales.transposed()
-        self._pass(kernel, source, (levels.matrix(), scales.matrix()), work, tile)
+            groups = ceil_div(source.width, BLOCK_UNIT)
+            scales = self.reserve(Region.pitched(SCRATCH, FLOAT32, levels.batches, groups, source.height))
+            inputs = self._read(source), scales.transposed().matrix()
+            self._add_runs("quantize_groups", inputs, levels, BLOCK_UNIT, _lies_across(source))
+            return levels, scales.transposed()
+        if _lies_across(source):
+            source = self.copy(source, self.pitched(source.dtype, source))
+        scales = self.reserve(Region.column(SCRATCH, FLOAT32, levels.batches, source.height))
+        arguments = self._read(source), scales.matrix(), levels.matrix()
+        self.add("ptx.quantize_rows", arguments, levels.batches * levels.height)
         return levels, scales
 
-    def _pass(
-        self, kernel: str, source: Region, rest: tuple[Any, ...], work: Work, tile: tuple[int, int]
-    ) -> None:
-        self._read(source)
-        self.add(f"passes.{kernel}", (source.matrix(), *rest, work, *tile), work.tiles.value)
+    def _add_runs(self, kernel: str, inputs: tuple[Any, ...], target: Region, run: int, across: bool) -> None:
+        threads = target.batches * target.height * round_up(ceil_div(target.width, run), 1 + across)
+        arguments = *inputs, target.matrix(), Integer(target.batches, True), run, across
+        self.add(f"ptx.{kernel}", arguments, ceil_div(threads, THREADS))
 
-    def _read(self, source: Region) -> None:
+    def _read(self, source: Region) -> Matrix:
         self.pass_bytes += source.batches * source.height * source.width * source.dtype.itemsize
+        return source.matrix()
 
 
 def _lies_across(source: Region) -> bool:
     """Whether its columns are contiguous, and not its rows."""
     return source.access.rows.stride == source.dtype.itemsize and source.width > 1
-
-
-def _tile_for(source: Region, usual: tuple[int, int]) -> tuple[int, int]:
-    return _ACROSS_ROWS if _lies_across(source) else usual

@@ -14,7 +14,7 @@ from ..core.problem import Problem
 from ..core.rules import Mode
 from .cards import ADA, HOPPER, Card
 from .images import copy_engine_takes
-from .launch import Tiling
+from .launch import LARGEST_NARROW, Tiling
 from .ptx.block import LINE_BYTES, Block
 
 
@@ -24,11 +24,20 @@ class Method(enum.Enum):
     PERSISTENT = "persistent"  # Hopper's copy engine moves the tiles
     MASKED = "masked"  # pointers and masks, for any card and any strides
     DECODING = "decoding"  # quantised weights are widened in registers
+    GEMV = "gemv"  # the same in PTX, for a few rows and without tensor cores
     DEPTHWISE = "depthwise"  # a convolution's thin groups, side by side
 
     @property
     def uses_descriptors(self) -> bool:
         return self in (Method.WGMMA, Method.PINGPONG, Method.PERSISTENT)
+
+    @property
+    def decodes(self) -> bool:
+        return self in (Method.DECODING, Method.GEMV)
+
+    @property
+    def in_triton(self) -> bool:
+        return self not in (Method.WGMMA, Method.PINGPONG, Method.GEMV)
 
 
 class Speed(NamedTuple):
@@ -46,8 +55,8 @@ class CudaKernel(Kernel):
     family: str
     tiling: Tiling
     operand_bytes: int
-    speed: Speed | None = None  # of a Triton kernel
-    block: Block | None = None  # of a PTX kernel, at its widest
+    speed: Speed | None = None  # unless it has a block
+    block: Block | None = None  # of a kernel that uses wgmma, at its widest
 
 
 def _types(mode: Mode, a: frozenset[DType], b: frozenset[DType], fast_math: bool = False) -> Types:
@@ -78,6 +87,16 @@ _FAMILIES: dict[str, tuple[int, frozenset[Capability], tuple[Types, ...]]] = {
     "f16we4m3": (2, _COMMON | {Capability.BLOCK_SCALES}, (_types(Mode.WEIGHTS, _HALVES, _E4M3),)),
     "f32we4m3": (4, _COMMON | {Capability.BLOCK_SCALES}, (_types(Mode.WEIGHTS, FLOATS, _E4M3),)),
     "s8b": (2, _BLOCKS, (_types(Mode.BLOCKS, BYTES | FLOATS, _QUANTISED),)),
+    "e4m3b": (2, _BLOCKS, (_types(Mode.BLOCKS, BYTES | FLOATS | _E4M3, _E4M3),)),
+    "narrow": (
+        4,
+        _BLOCKS,
+        (
+            _types(Mode.WEIGHTS, FLOATS, _QUANTISED | _E4M3),
+            _types(Mode.BLOCKS, BYTES | FLOATS, _QUANTISED | _E4M3),
+            _types(Mode.BLOCKS, _E4M3, _E4M3),
+        ),
+    ),
 }
 
 
@@ -98,9 +117,8 @@ _ALWAYS = (
         "a result of float32 or less, or of integers", lambda problem: problem.out.dtype is not FLOAT64
     ),
 )
-_FOR_DESCRIPTORS = (
-    Requirement("K > 0, and sizes below 2³⁰", lambda p: p.k > 0 and max(p.batches, p.m, p.n, p.k) < 1 << 30),
-)
+_NARROW_SIZES = Requirement("sizes below 2³⁰", lambda p: max(p.batches, p.m, p.n, p.k) < LARGEST_NARROW)
+_FOR_DESCRIPTORS = (_NARROW_SIZES, Requirement("K > 0", lambda problem: problem.k > 0))
 
 
 def _groups_follow_on(problem: Problem) -> bool:
@@ -114,6 +132,7 @@ def _groups_follow_on(problem: Problem) -> bool:
 
 _REQUIREMENTS = {
     Method.PERSISTENT: _FOR_DESCRIPTORS,
+    Method.GEMV: (_NARROW_SIZES,),
     Method.DEPTHWISE: (
         WHOLE_K,
         Requirement(
@@ -124,13 +143,16 @@ _REQUIREMENTS = {
 }
 _LACKS = {
     Method.PERSISTENT: {Capability.INDIRECT},
+    Method.GEMV: {Capability.INDIRECT},
     Method.DEPTHWISE: {Capability.QUANTIZE_ROWS},
 }
 
 
 def _row(method: Method, family: str, tiling: Tiling, speed: Speed, suffix: str = "") -> CudaKernel:
     operand_bytes, capabilities, types = _FAMILIES[family]
-    tiling = tiling._replace(precision="tf32" if family == "tf32" else "ieee", per_group=family == "s8b")
+    tiling = tiling._replace(
+        precision="tf32" if family == "tf32" else "ieee", per_group=family in ("s8b", "e4m3b")
+    )
     tile = tiling.rows, tiling.columns, tiling.depth
     return CudaKernel(
         name=f"cuda_{method.value}_{family}_{'x'.join(map(str, tile))}{suffix}",
@@ -247,6 +269,9 @@ TABLE = (
     ),
     _row(_DECODING, "s8b", Tiling(16, 128, 32, 4, 6), Speed(430, 290, 6080, 6)),
     _row(_DECODING, "s8b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
+    _row(_DECODING, "e4m3b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
+    _row(Method.GEMV, "narrow", Tiling(1, 16, 1024, 8, 2), Speed(1000, 600, 1000, 4)),
+    _row(Method.GEMV, "narrow", Tiling(4, 16, 1024, 8, 2), Speed(1800, 1400, 1000, 2)),
 )
 
 

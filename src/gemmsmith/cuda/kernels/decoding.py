@@ -7,7 +7,7 @@ right, which suits an `a` with few rows. A group is 32 values along K; every blo
 import triton
 import triton.language as tl
 
-from .addressing import address, locate, read, read_compact, read_tile, wait_for_inputs, write_tile
+from .addressing import address, locate, read, read_compact, read_tile, wait_for_inputs
 from .compile_time import given
 from .output import deliver
 from .tiles import settled
@@ -42,16 +42,6 @@ def multiply_decoded(
         else:
             sums = settled(tl.dot(left, right, sums, input_precision=tiling.precision, out_dtype=total))
     deliver(sums.T, target, plane, row, column, target.slices)
-
-
-@triton.jit
-def expand_weights(weights, copy, work, tiling, operand: tl.constexpr, overlapped: tl.constexpr):
-    """Decode once into memory, where there are so many rows that each weight would be decoded often."""
-    batch, column, k = locate(tl.program_id(0), work, tiling.columns, tiling.depth, 1)
-    wait_for_inputs(overlapped)
-    write_tile(
-        copy, batch, column, k, _read_weights(weights, batch, column, k // tiling.depth, tiling, operand)
-    )
 
 
 @triton.jit

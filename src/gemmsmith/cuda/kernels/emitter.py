@@ -97,12 +97,6 @@ class TritonMath(CardMath):
 
 
 @at_compile_time
-def nearest_integer(x: Any, _semantic: Any = None) -> Any:
-    emitter = TritonMath(_semantic, exact_division=True)
-    return emitter.round(Value(emitter, x)).tensor
-
-
-@at_compile_time
 def finish_tile(formula: Any, sums: Any, terms: Any, scalars: Any, _semantic: Any = None) -> Any:
     """The values to store for a tile of raw sums. `terms` and `scalars` are those that `formula` names."""
     formula = getattr(formula, "value", formula)

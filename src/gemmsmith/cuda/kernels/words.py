@@ -15,15 +15,6 @@ _TWICE = tl.constexpr(0x10001)
 
 
 @triton.jit
-def encode_nibbles(nibbles):
-    """From (rows, values) of 0 to 15, to (rows, groups, 4): nibble i + 4j of word t is value 8i + 2t + j."""
-    shifts = 4 * tl.arange(0, 4)[:, None, None] + 16 * tl.arange(0, 2)
-    return tl.sum(
-        tl.sum(nibbles.reshape(nibbles.shape[0], nibbles.shape[1] // GROUP, 4, 4, 2) << shifts, 4), 2
-    )
-
-
-@triton.jit
 def decode_nibbles(words, zeros, scales, operand: tl.constexpr):
     """From (groups, columns, 4) to (columns, K), less `zeros` and times any `scales` of each group."""
     evens = tl.join(

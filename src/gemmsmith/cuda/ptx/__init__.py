@@ -1,4 +1,5 @@
-"""Hopper's product, written as PTX.
+"""Kernels written as PTX: Hopper's product, the gemv, and the passes.
 
-Triton's tiles are powers of two, its blocks cannot share operands, and its warps all have the same job.
+Triton's tiles are powers of two, its blocks cannot share operands, its warps all have the same job, and it
+takes several times as long to compile.
 """

@@ -51,12 +51,12 @@ class Cursor:
         self._columns = matrix.width.to(column.dtype) - column
         self._kind, self._paired = memory_suffix(self.dtype), has_runs(matrix, 2)
 
-    def has(self, column: int) -> Predicate:
+    def has(self, column: int, also: Predicate | None = None) -> Predicate:
         inside: Predicate = self._columns > column
-        return inside
+        return inside & also if also else inside
 
-    def prefetch(self, row: int, column: int, cache: str, when: Predicate) -> None:
-        self._ptx.emit(f"prefetch.global.{cache}", self._place(row, column), when=when & self.has(column))
+    def prefetch(self, row: int, column: int, cache: str, when: Predicate | None = None) -> None:
+        self._ptx.emit(f"prefetch.global.{cache}", self._place(row, column), when=self.has(column, when))
 
     def read(self, row: int, column: int) -> Value:
         """0 past the last column."""
@@ -91,9 +91,9 @@ class Cursor:
         self._ptx.emit("ld.global.v4.b32", vector(words), self._place(row, column), when=self.has(column))
         return words
 
-    def write(self, row: int, column: int, value: Value, when: Predicate) -> None:
+    def write(self, row: int, column: int, value: Value, when: Predicate | None = None) -> None:
         self._ptx.emit(
-            f"st.global.{self._kind}", self._place(row, column), value, when=when & self.has(column)
+            f"st.global.{self._kind}", self._place(row, column), value, when=self.has(column, when)
         )
 
     def write_pair(self, row: int, column: int, pair: list[Value], when: Predicate) -> None:
@@ -102,16 +102,14 @@ class Cursor:
                 f"st.global.v2.{self._kind}",
                 self._place(row, column),
                 vector(pair),
-                when=when & self.has(column),
+                when=self.has(column, when),
             )
         else:
             for index, value in enumerate(pair, column):
                 self.write(row, index, value, when)
 
-    def write_vector(self, row: int, column: int, words: list[Value], when: Predicate) -> None:
-        self._ptx.emit(
-            "st.global.v4.b32", self._place(row, column), vector(words), when=when & self.has(column)
-        )
+    def write_vector(self, row: int, column: int, words: list[Value]) -> None:
+        self._ptx.emit("st.global.v4.b32", self._place(row, column), vector(words), when=self.has(column))
 
     def _place(self, row: int, column: int) -> str:
         distance = (0 if self._matrix.step is None else self._matrix.step) * (column * self.dtype.itemsize)

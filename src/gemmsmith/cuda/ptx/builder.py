@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import FLOAT32, INT32, INT64, UINT32, DType
+from ...core.dtypes import FLOAT8, FLOAT32, INT32, INT64, UINT32, DType
 from ...core.sizes import reciprocal
 
 _REGISTER_TYPES = {"p": "pred", "h": "b16", "r": "b32", "d": "b64"}
+_FLOAT8_FIELDS = 0x87F00000
 
 
 def suffix(dtype: DType) -> str:
@@ -106,6 +108,9 @@ class Value:
             return self.retyped(dtype)
         if source.is_float and FLOAT32 not in (source, dtype):
             return self.to(FLOAT32).to(dtype)
+        if source is FLOAT8:  # Ampere cannot convert it, so its fields are moved into a float32's
+            value = (self.retyped(INT32) << 24 >> 4 & _FLOAT8_FIELDS).retyped(FLOAT32) * 2.0**120
+            return self.ptx.select(self.retyped(INT32) & 127 == 127, self.ptx.constant(math.nan), value)
         if dtype.is_float and not source.is_float and dtype is not FLOAT32:
             return self.to(FLOAT32).to(dtype)
         rounding = ".rn" if dtype.is_float and (not source.is_float or dtype.bits < source.bits) else ""
@@ -246,6 +251,14 @@ class Ptx:
 
     def minimum(self, x: Value, y: Any) -> Value:
         return self.compute(f"min.{suffix(x.dtype)}", x.dtype, x, y)
+
+    def maximum(self, x: Value, y: Any) -> Value:
+        return self.compute(f"max.{suffix(x.dtype)}", x.dtype, x, y)
+
+    def select(self, condition: Predicate, if_true: Any, if_false: Any) -> Value:
+        model = if_true if isinstance(if_true, Value) else if_false
+        choices = map(model.text_of, (if_true, if_false))
+        return self.compute(f"selp.{suffix(model.dtype)}", model.dtype, *choices, condition)
 
     def divide(self, x: Value, y: Value) -> Value:
         if self.exact_division:

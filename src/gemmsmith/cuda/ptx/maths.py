@@ -21,9 +21,7 @@ class PtxMath(CardMath):
         return self._ptx.compute("mov.b32", INT32, x)
 
     def select(self, condition: Predicate, if_true: Any, if_false: Any) -> Value:
-        model = if_true if isinstance(if_true, Value) else if_false
-        choices = map(model.text_of, (if_true, if_false))
-        return self._ptx.compute(f"selp.{suffix(model.dtype)}", model.dtype, *choices, condition)
+        return self._ptx.select(condition, if_true, if_false)
 
     def clamp(self, x: Value, low: Any, high: Any) -> Value:
         kind = "NaN.f32" if x.dtype.is_float else suffix(x.dtype)

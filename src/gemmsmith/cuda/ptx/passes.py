@@ -1,51 +1,146 @@
-"""Copying an operand and summing its rows, for any card. These compile in a tenth of Triton's time."""
+"""Passes that put an operand in the form that a product reads, on any card.
+
+In most, a thread writes one run of the target. If `across`, neighbouring threads take neighbouring rows.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from itertools import islice
 from typing import Any
 
-from ...core.dtypes import INT32, INT64, DType
+from ...core.dtypes import FLOAT32, INT8, INT32, INT64
+from ...core.quantized import BLOCK_UNIT
 from ..launch import VECTOR_BYTES
-from .addressing import Cursor, has_runs, walk
-from .builder import Ptx, Value, at, memory_suffix, vector
+from .addressing import Cursor, has_runs
+from .builder import Ptx, Value, at
+from .decoding import Vectors
+from .maths import PtxMath
+from .runs import Place, read_run, read_vector, write_run
 
 THREADS = 128
+EXPANDED_RUN = 8
 _READS_IN_FLIGHT = 4
 
 
-def copy(
-    ptx: Ptx, source: Any, zeros: Any, target: Any, batches: Value, across: bool, overlapped: bool
-) -> None:
-    """Copy `source` less any `zeros`, a vector for each thread. Columns that only `target` has become 0.
+def await_inputs(ptx: Ptx, overlapped: bool) -> None:
+    """On Hopper a kernel starts while the one before it still runs. It waits here, then frees the next."""
+    if overlapped:
+        ptx.emit("griddepcontrol.wait")
+        ptx.emit("griddepcontrol.launch_dependents")
 
-    If `across`, neighbouring elements of the source are in different rows, and so are neighbouring threads.
-    """
-    dtype = target.pointer.dtype
-    lanes = VECTOR_BYTES // dtype.itemsize
+
+@contextmanager
+def _own_run(
+    ptx: Ptx, target: Any, batches: Value, run: int, across: bool, overlapped: bool
+) -> Iterator[Place]:
     index = ptx.special("%ctaid.x").to(INT64) * THREADS + ptx.special("%tid.x").to(INT64)
-    height, vectors = target.height.to(INT64), target.width.to(INT64) // lanes
+    height, runs = target.height.to(INT64), (target.width.to(INT64) + (run - 1)) // run
     if across:  # in pairs, which write whole sectors of the cache
         line, row = (index >> 1) // height, (index >> 1) % height
-        pairs = (vectors + 1) >> 1
-        batch, column = line // pairs, (line % pairs * 2 + (index & 1)) * lanes
+        pairs = (runs + 1) >> 1
+        batch, column = line // pairs, (line % pairs * 2 + (index & 1)) * run
     else:
-        line, column = index // vectors, index % vectors * lanes
+        line, column = index // runs, index % runs * run
         batch, row = line // height, line % height
-    _await_inputs(ptx, overlapped)
-    with ptx.when(inside := batch < batches):
+    await_inputs(ptx, overlapped)
+    with ptx.when(batch < batches):
+        yield batch, row, column
+
+
+def copy(ptx: Ptx, source: Any, zeros: Any, target: Any, *grid: Any) -> None:
+    """Copy `source` less any `zeros`. Columns that only `target` has become 0."""
+    dtype = target.pointer.dtype
+    lanes = VECTOR_BYTES // dtype.itemsize
+    with _own_run(ptx, target, *grid) as place:
+        batch, row, column = place
         if source.pointer.dtype is dtype and has_runs(source, lanes):
-            words = _read_vector(ptx, source, batch, row, column)
-        else:
-            values = _read_run(ptx, source, batch, row, column, lanes)
-            if zeros:
-                zero = Cursor(ptx, zeros, batch, [row], ptx.variable(0)).read(0, 0)
-                remaining = source.width.to(INT64) - column
-                values = [
-                    ptx.compute("selp.b32", INT32, value - zero, 0, remaining > i)
-                    for i, value in enumerate(values)
-                ]
-            words = _packed(ptx, [value.to(dtype) for value in values], dtype)
-        Cursor(ptx, target, batch, [row], column).write_vector(0, 0, words, inside)
+            Cursor(ptx, target, batch, [row], column).write_vector(0, 0, read_vector(ptx, source, place))
+            return
+        values = read_run(ptx, source, place, lanes)
+        if zeros:
+            [zero] = read_run(ptx, zeros, (batch, row, ptx.variable(0)), 1)
+            remaining = source.width.to(INT64) - column
+            values = [
+                ptx.select(remaining > i, value.retyped(INT32) - zero, 0) for i, value in enumerate(values)
+            ]
+        write_run(ptx, target, place, values)
+
+
+def pack_nibbles(ptx: Ptx, source: Any, lift: int, words: Any, *grid: Any) -> None:
+    """Of a group's four words, nibble i + 4j of word t is value 8i + 2t + j."""
+    with _own_run(ptx, words, *grid) as (batch, row, group):
+        packed = [ptx.variable(0) for _ in range(4)]
+        for k, value in enumerate(read_run(ptx, source, (batch, row, group * BLOCK_UNIT), BLOCK_UNIT)):
+            packed[k % 8 // 2] += _lifted(value, lift) << 4 * (k // 8) + 16 * (k % 2)
+        Cursor(ptx, words, batch, [row], group).write_vector(0, 0, packed)
+
+
+def _lifted(nibble: Value, lift: int) -> Value:
+    """0 to 15. A 4-bit value has a byte to itself, whose high bits may hold anything."""
+    lifted: Value = nibble.retyped(INT32) + lift & 15
+    return lifted
+
+
+def expand_weights(ptx: Ptx, weights: Any, target: Any, *grid: Any) -> None:
+    """Decode once into memory, where there are so many rows that each weight would be decoded often."""
+    with _own_run(ptx, target, *grid) as place:
+        batch, column, k = place
+        vectors = Vectors(ptx, weights, batch, [column], k)
+        scale, levels = vectors.scale(0), islice(vectors.levels_from_k(0), EXPANDED_RUN)
+        write_run(ptx, target, place, [level * scale for level in levels])
+
+
+def quantize_groups(ptx: Ptx, source: Any, scales: Any, levels: Any, *grid: Any) -> None:
+    with _own_run(ptx, levels, *grid) as place:
+        batch, row, column = place
+        values = read_run(ptx, source, place, BLOCK_UNIT)
+        scale = _scale_for(_peak(ptx, values))
+        write_run(ptx, scales, (batch, row, column // BLOCK_UNIT), [scale])
+        write_run(ptx, levels, place, _steps(ptx, values, scale))
+
+
+def quantize_rows(ptx: Ptx, source: Any, scales: Any, levels: Any, overlapped: bool) -> None:
+    """A block takes a row, and reads it twice."""
+    ptx.shared_bytes = THREADS // 8
+    thread, number, shared = ptx.special("%tid.x"), ptx.special("%ctaid.x").to(INT64), ptx.special("shared")
+    batch, row = number // levels.height, number % levels.height
+
+    @contextmanager
+    def each_run() -> Iterator[tuple[Place, list[Value]]]:
+        with ptx.loop(ptx.variable(0, INT64), levels.width, THREADS * VECTOR_BYTES) as first:
+            place = batch, row, first + thread * VECTOR_BYTES
+            yield place, read_run(ptx, source, place, VECTOR_BYTES)
+
+    peak = ptx.variable(0)
+    await_inputs(ptx, overlapped)
+    with each_run() as (_, values):
+        peak.set(ptx.maximum(peak, _peak(ptx, values)))
+    of_warp = ptx.compute("redux.sync.max.s32", INT32, peak, -1)
+    ptx.emit("st.shared.b32", at(shared + (thread >> 5) * 4), of_warp, when=thread & 31 == 0)
+    ptx.emit("bar.sync", 0)
+    peaks = (ptx.compute("ld.shared.b32", INT32, at(shared, 4 * warp)) for warp in range(THREADS // 32))
+    scale = _scale_for(reduce(ptx.maximum, peaks))
+    write_run(ptx, scales, (batch, row, thread), [scale])
+    with each_run() as (place, values):
+        write_run(ptx, levels, place, _steps(ptx, values, scale))
+
+
+def _peak(ptx: Ptx, values: list[Value]) -> Value:
+    """The bits of the largest size. As integers, they put NaN above all, where a float maximum drops it."""
+    return reduce(ptx.maximum, (value.to(FLOAT32).retyped(INT32) & INT32.highest for value in values))
+
+
+def _scale_for(peak: Value) -> Value:
+    return peak.retyped(FLOAT32) / float(INT8.highest)
+
+
+def _steps(ptx: Ptx, values: list[Value], scale: Value) -> list[Value]:
+    """Ties go to even. A scale that is not finite gives zeros, and itself carries NaN into the result."""
+    math, quotients = PtxMath(ptx), (value.to(FLOAT32) / scale for value in values)
+    return [math.round(math.clamp(ptx.select(x == x, x, 0), -INT8.highest, INT8.highest)) for x in quotients]
 
 
 def sum_rows(
@@ -60,96 +155,21 @@ def sum_rows(
     vectors = lift is None and has_runs(source, VECTOR_BYTES)
     run = VECTOR_BYTES if vectors else _READS_IN_FLIGHT
     total = ptx.variable(0, INT64)
-    _await_inputs(ptx, overlapped)
-    with ptx.loop(ptx.variable(0, INT64), source.width.to(INT64), _READS_IN_FLIGHT * slices * run) as first:
-        columns = [first + ((share + index * slices) * run).to(INT64) for index in range(_READS_IN_FLIGHT)]
+    await_inputs(ptx, overlapped)
+    with ptx.loop(ptx.variable(0, INT64), source.width, _READS_IN_FLIGHT * slices * run) as first:
+        places = [(batch, row, first + (share + index * slices) * run) for index in range(_READS_IN_FLIGHT)]
         subtotal = ptx.variable(0)
         if vectors:
             sign = source.pointer.dtype.tag[0]
-            for word in [
-                word for column in columns for word in _read_vector(ptx, source, batch, row, column)
-            ]:
+            for word in [word for place in places for word in read_vector(ptx, source, place)]:
                 subtotal = ptx.compute(f"dp4a.{sign}32.{sign}32", INT32, word, 0x01010101, subtotal)
         else:
-            for value in [
-                value for column in columns for value in _read_run(ptx, source, batch, row, column, run)
-            ]:
-                # A 4-bit value has a byte to itself, whose high bits may hold anything.
-                subtotal = subtotal + (value if lift is None else (value + lift & 15) - lift)
-        total.set(total + subtotal.to(INT64))
+            for value in [value for place in places for value in read_run(ptx, source, place, run)]:
+                subtotal += value if lift is None else _lifted(value, lift) - lift
+        total.set(total + subtotal)
     partial = ptx.special("shared") + line * (8 * slices)
     ptx.emit("st.shared.b64", at(partial + share * 8), total)
     ptx.emit("bar.sync", 0)
-    with ptx.when(wanted := (share == 0) & (number // height < batches)):
-        first, *others = (
-            ptx.compute("ld.shared.b64", INT64, at(partial, 8 * index)) for index in range(slices)
-        )
-        cursor = Cursor(ptx, sums, batch, [row], ptx.variable(0))
-        cursor.write(0, 0, sum(others, first).to(cursor.dtype), wanted)
-
-
-def _await_inputs(ptx: Ptx, overlapped: bool) -> None:
-    """On Hopper a kernel starts while the one before it still runs. It waits here, then frees the next."""
-    if overlapped:
-        ptx.emit("griddepcontrol.wait")
-        ptx.emit("griddepcontrol.launch_dependents")
-
-
-def _packed(ptx: Ptx, values: list[Value], dtype: DType) -> list[Value]:
-    if dtype.itemsize == 4:
-        return values
-    if dtype.itemsize == 2:
-        return [
-            ptx.compute("mov.b32", INT32, vector(pair))
-            for pair in zip(values[::2], values[1::2], strict=True)
-        ]
-    fours = (values[start : start + 4] for start in range(0, len(values), 4))
-    return [
-        sum(((value.retyped(INT32) & 255) << 8 * index for index, value in enumerate(four)), ptx.variable(0))
-        for four in fours
-    ]
-
-
-def _read_vector(ptx: Ptx, matrix: Any, batch: Value, row: Value, column: Value) -> list[Value]:
-    if not matrix.patches:
-        return Cursor(ptx, matrix, batch, [row], column).read_vector(0, 0)
-    place, seen, padding = _find_in_patch(ptx, matrix, batch, row, column)
-    words = [ptx.variable((padding & 255) * 0x01010101) for _ in range(4)]
-    ptx.emit("ld.global.v4.b32", vector(words), place, when=seen)
-    return words
-
-
-def _read_run(ptx: Ptx, matrix: Any, batch: Value, row: Value, column: Value, count: int) -> list[Value]:
-    if not matrix.patches:
-        cursor = Cursor(ptx, matrix, batch, [row], column)
-        return [cursor.read(0, index) for index in range(count)]
-    dtype, values = matrix.pointer.dtype, []
-    for index in range(count):
-        place, seen, padding = _find_in_patch(ptx, matrix, batch, row, column + index)
-        values.append(ptx.variable(0 if dtype.is_float else padding, dtype))
-        ptx.emit(f"ld.global.{memory_suffix(dtype)}", values[-1], place, when=seen)
-    return values
-
-
-def _find_in_patch(ptx: Ptx, matrix: Any, batch: Value, row: Value, column: Value) -> tuple[str, Any, Value]:
-    """An element's address, whether it is in the image, and what it reads as otherwise."""
-    patches, size = matrix.patches, matrix.pointer.dtype.itemsize
-    line, tap = row // patches.output_width, column // patches.channels
-    y = (
-        line % patches.output_height * patches.stride_down
-        - patches.top
-        + tap // patches.taps_across * patches.dilation_down
-    )
-    x = (
-        row % patches.output_width * patches.stride_across
-        - patches.left
-        + tap % patches.taps_across * patches.dilation_across
-    )
-    wanted = column < matrix.width
-    seen = wanted & (y >= 0) & (y < patches.height) & (x >= 0) & (x < patches.width)
-    places = zip((line // patches.output_height, y, x), patches.strides, strict=True)
-    offset = sum((place * stride for place, stride in places), column % patches.channels)
-    padding = ptx.variable(0)
-    if patches.fill:
-        ptx.emit("ld.global.s32", padding, at(patches.fill.address), when=wanted)
-    return at(matrix.pointer.address + walk(matrix.batch, batch, size) + offset * size), seen, padding
+    with ptx.when((share == 0) & (number // height < batches)):
+        first, *others = (ptx.compute("ld.shared.b64", INT64, at(partial, 8 * i)) for i in range(slices))
+        write_run(ptx, sums, (batch, row, ptx.variable(0)), [sum(others, first)])

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from ...core.dtypes import INT32, INT64, DType
 from ..launch import Descriptor, Parameter, Pointer, leaves, map_leaves
+from . import gemv, passes, product
 from .builder import Ptx, Value
-from .passes import copy, sum_rows
-from .product import multiply
 
-_KERNELS: dict[str, Any] = {"ptx.multiply": multiply, "ptx.copy": copy, "ptx.sum_rows": sum_rows}
+_MODULES = {"multiply": product, "multiply_rows": gemv}
 # Values of CUtensorMapDataType by the element's size, and of CUtensorMapSwizzle by the bytes in a box's line.
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
@@ -52,7 +51,8 @@ def generate(kernel: str, arguments: tuple[Any, ...], target: str) -> Source:
         number.multiple = leaf.multiple
         return number
 
-    _KERNELS[kernel](ptx, *map_leaves(declare, arguments))
+    name = kernel.partition(".")[2]
+    getattr(_MODULES.get(name, passes), name)(ptx, *map_leaves(declare, arguments))
     descriptors = [
         {
             "elem_type": _ELEMENT_TYPES[leaf.dtype.itemsize],
@@ -62,7 +62,6 @@ def generate(kernel: str, arguments: tuple[Any, ...], target: str) -> Source:
         for _, leaf in leaves(arguments)
         if isinstance(leaf, Parameter) and leaf.kind is Descriptor
     ]
-    name = kernel.partition(".")[2]
     return Source(
         ptx.text(name, target), name, ptx.threads, ptx.shared_bytes, len(ptx.parameters), descriptors
     )
