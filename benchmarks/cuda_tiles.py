@@ -10,8 +10,10 @@ import multiprocessing
 import pickle
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,12 +32,12 @@ from gemmsmith.cuda.images import as_pixels
 from gemmsmith.cuda.schedule import schedule
 from gemmsmith.cuda.table import TABLE
 from gemmsmith.cuda.tiles import Cut
-from gemmsmith.cuda.waves import COSTS, Costs, ptx_seconds
+from gemmsmith.cuda.waves import COSTS, Costs, Load, wgmma_seconds
 from gemmsmith.tuning import rig_for
 
 KERNELS = {kernel.name: kernel for kernel in TABLE}
-HOPELESS = 1.35  # times the best estimate
 TIMING = 0.001  # seconds
+BLUR = 0.02
 Choice = tuple[str, Cut]
 
 
@@ -57,20 +59,28 @@ def random_convolutions(count: int, seed: int) -> Iterator[Shape]:
         yield convolution(size * stride, channels * width, filters * width, taps, stride, draw.randint(4, 48))
 
 
-def compile_choices(problem: Problem, card: Card, count: int) -> list[Choice]:
-    """The best few by their estimates, each kernel's best, and some at random."""
+def likely_choices(problem: Problem, card: Card, count: int) -> list[Choice]:
+    """The best few by their estimates, Triton's best, and the best of each kernel and kind of cluster."""
     able = (kernel for kernel in TABLE if not any(objections(kernel, problem, needs(problem))))
-    options = sorted((option, k.name) for k in able for option in cost.options(problem, k, card))
-    likely = [(name, cut) for (seconds, cut), name in options if seconds < HOPELESS * options[0][0].seconds]
-    ours = [choice for choice in likely if KERNELS[choice[0]].block]
-    tritons = [(name, cut) for (_, cut), name in options if not KERNELS[name].block]
-    each_best = {name: (name, cut) for name, cut in reversed(ours)}.values()
-    others = random.Random(0).sample(ours[: 4 * count], min(len(ours), count))
-    chosen = list(dict.fromkeys([*likely[:1], *tritons[:1], *ours[: count // 2], *each_best, *others]))
-    for name, cut in chosen[:count]:
+    ranked = [
+        (name, o.cut) for o, name in sorted((o, k.name) for k in able for o in cost.options(problem, k, card))
+    ]
+    ours = [choice for choice in ranked if KERNELS[choice[0]].block]
+    kinds: dict[Any, Choice] = {}
+    for name, cut in ours:
+        kinds.setdefault(name, (name, cut))
+        kinds.setdefault((cut.parts, cut.down, cut.across), (name, cut))
+    others = [choice for choice in ranked if not KERNELS[choice[0]].block]
+    varied = [*dict.fromkeys(kinds.values())][: count * 2 // 3]
+    return [*dict.fromkeys([*ranked[:1], *others[:1], *ours[: count // 3], *varied, *ours])][:count]
+
+
+def compile_choices(problem: Problem, card: Card, count: int) -> list[Choice]:
+    chosen = likely_choices(problem, card, count)
+    for name, cut in chosen:
         for launch in schedule(problem, KERNELS[name], card, cut).launches:
             build_to_fit(compiler.variant_of(launch, card.capability), card)
-    return chosen[:count]
+    return chosen
 
 
 def make_calls(torch: Any, workload: str, shape: Shape) -> tuple[Any, Callable[[], Any], Callable[[], Any]]:
@@ -161,9 +171,13 @@ def measure(path: Path, counts: list[str], seed: int, candidates: int, seconds: 
                 times[name, cut] = math.inf
                 if ((out.float() - wanted).abs() <= slack).all():
                     timers[name, cut] = rig.record([partial(plan, *each) for each in arguments])
-            # There and back, since the card slows down as it draws more power.
-            there = {choice: timer(TIMING) for choice, timer in timers.items()}
-            times |= {choice: (there[choice] + timers[choice](TIMING)) / 2 for choice in reversed(timers)}
+            # There and back, with the peer all along, since the card slows down as it draws more power.
+            order, taken = [*timers][1:], defaultdict(list)
+            for place in reversed(range(2, len(order) + 2, 6)):
+                order.insert(place, None)
+            for choice in [*order, *reversed(order)]:
+                taken[choice].append(timers[choice](TIMING))
+            times |= {choice: float(np.mean(seconds)) for choice, seconds in taken.items()}
             peer = times.pop(None)
             pickle.dump(tuple(Record(workload, shape, problems[0], rig.backend.card, peer, times)), file)
             file.flush()
@@ -176,54 +190,70 @@ def read(path: Path) -> Iterator[Record]:
             yield Record(*pickle.load(file))
 
 
-def fit(records: list[Record], rounds: int) -> Costs:
-    """Coordinate descent. Errors that a problem's cuts share count for less, as they change no choice."""
-    tables = []
-    for record in records:
-        problem, rows = as_pixels(record.problem), []
-        for (name, cut), seconds in record.times.items():
-            if (kernel := KERNELS[name]).block and seconds < math.inf:
-                rows.append((kernel, cut, cost.fixed_seconds(problem, kernel, record.card), seconds))
-        tables += [(problem, record.card, rows)] if rows else []
+class Table:
+    """Every right answer of a wgmma kernel, as arrays."""
 
-    def loss(costs: Costs) -> float:
-        total = 0.0
-        for problem, card, rows in tables:
-            errors = np.log(
-                [(fixed + ptx_seconds(problem, k, card, cut, costs)) / t for k, cut, fixed, t in rows]
-            )
-            total += np.abs(errors - errors.mean()).mean() + 0.2 * abs(errors.mean())
-        return total / len(tables)
+    def __init__(self, records: list[Record]) -> None:
+        rows = []
+        for number, record in enumerate(records):
+            problem, card = as_pixels(record.problem), record.card
+            for (name, cut), seconds in record.times.items():
+                if (kernel := KERNELS[name]).block and seconds < math.inf:
+                    fixed = cost.fixed_seconds(problem, kernel, card)
+                    rows.append((Load.of(problem, kernel, card), cut, fixed, seconds, number))
+        loads, cuts, *rest = zip(*rows, strict=True)
+        self.load, self.cut = (
+            type(each[0])(*map(np.array, zip(*each, strict=True))) for each in (loads, cuts)
+        )
+        self.fixed, self.seconds, self.numbers = map(np.array, rest)
+        self.groups = np.unique(self.numbers, return_inverse=True)[1]
+        self.least = np.array([min(record.times.values()) for record in records])[self.numbers]
 
-    costs, least = COSTS, loss(COSTS)
-    for step in np.geomspace(1.3, 1.03, rounds):
-        for name in Costs._fields:
-            for factor in (step, 1 / step):
-                while True:
-                    trial = costs._replace(**{name: float(f"{getattr(costs, name) * factor:.3g}")})
-                    if (found := loss(trial)) > least - 1e-5:
-                        break
-                    costs, least = trial, found
-        print(f"mean error {least:.2%}", flush=True)
+    def estimates(self, costs: Costs) -> Any:
+        return self.fixed + wgmma_seconds(self.load, self.cut, costs)
+
+    def mean(self, values: Any, weights: Any) -> Any:
+        """Within each problem."""
+        return np.bincount(self.groups, values * weights) / np.bincount(self.groups, weights)
+
+    def loss(self, costs: Costs) -> float:
+        """Mostly the time lost by trusting the estimates, which are blurred so that it changes smoothly."""
+        estimates, ones = np.log(self.estimates(costs)), np.ones(len(self.seconds))
+        errors = estimates - np.log(self.seconds)
+        shared = self.mean(errors, ones)
+        trust = np.exp((self.mean(estimates, ones)[self.groups] - estimates) / BLUR)
+        lost = self.mean(np.log(self.seconds / self.least), trust)
+        spread = self.mean(np.abs(errors - shared[self.groups]), ones)
+        return np.mean(lost + 5 * lost**2 + 0.5 * spread + 0.1 * np.abs(shared))
+
+
+def fit(table: Table, rounds: int) -> Costs:
+    """Coordinate descent."""
+    costs, least = COSTS, table.loss(COSTS)
+    for step in np.geomspace(1.3, 1.02, rounds):
+        for name, factor in product(Costs._fields, (step, 1 / step)):
+            while True:
+                trial = costs._replace(**{name: float(f"{getattr(costs, name) * factor:.3g}")})
+                if not (found := table.loss(trial)) < least - 1e-5:
+                    break
+                costs, least = trial, found
     return costs
 
 
-def report(records: list[Record], costs: Costs) -> None:
+def report(records: list[Record], table: Table, costs: Costs) -> None:
     """Among the cuts that were timed, how the one with the least estimate compares with the fastest."""
-    for workload in dict.fromkeys(record.workload for record in records):
-        regrets, wrong = [], 0
-        for record in (record for record in records if record.workload == workload):
-            problem, card = as_pixels(record.problem), record.card
-            estimates = {
-                (name, cut): ptx_seconds(problem, KERNELS[name], card, cut, costs)
-                for name, cut in record.times
-                if KERNELS[name].block
-            }
-            wrong += sum(seconds == math.inf for seconds in record.times.values())
-            if estimates:
-                regrets.append(record.times[min(estimates, key=estimates.get)] / min(record.times.values()))
-        mean = np.exp(np.log(regrets).mean())
-        print(f"{workload}: {mean:.3f}× the fastest's time, {max(regrets):.2f}× at worst; {wrong} wrong")
+    estimates, results = table.estimates(costs), defaultdict(list)
+    for number in np.unique(table.numbers):
+        record, own = records[number], table.numbers == number
+        seconds = table.seconds[own][estimates[own].argmin()]
+        results[record.workload].append((min(record.times.values()) / seconds, record.peer / seconds))
+    for workload, ratios in results.items():
+        mean, worst = np.exp(np.log(ratios).mean(0)), np.min(ratios, 0)
+        print(
+            f"{workload:14} {mean[0]:.3f}× the fastest cut ({worst[0]:.2f}× at worst), "
+            f"{mean[1]:.3f}× the peer ({worst[1]:.2f}×)"
+        )
+    print(sum(math.inf in record.times.values() for record in records), "problems had a wrong answer")
 
 
 def main() -> None:
@@ -234,16 +264,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1, help="0 would draw the benchmark's own shapes")
     parser.add_argument("--candidates", type=int, default=14, help="for each shape")
     parser.add_argument("--seconds", type=float, default=600, help="after which measuring stops")
-    parser.add_argument("--rounds", type=int, default=3, help="of fitting")
+    parser.add_argument("--rounds", type=int, default=12, help="of fitting")
     arguments = parser.parse_args()
     if arguments.action == "measure":
         measure(arguments.file, arguments.counts, arguments.seed, arguments.candidates, arguments.seconds)
     records = list(read(arguments.file))
-    report(records, COSTS)
+    table = Table(records)
+    report(records, table, COSTS)
     if arguments.action == "fit":
-        costs = fit(records, arguments.rounds)
+        costs = fit(table, arguments.rounds)
         print(costs)
-        report(records, costs)
+        report(records, table, costs)
 
 
 if __name__ == "__main__":

@@ -378,8 +378,10 @@ class Warpgroup:
         indices, inside = tensor_map.box(coordinates, tap)
         values = (tensor_map.elements[indices] * inside).view(np.uint8)
         start, barrier = (self.address(operands[index])[lane] % (1 << RANK_SHIFT) for index in (0, 2))
-        ranks = range(int(operands[3]).bit_length()) if name[-1] == "multicast::cluster" else [self.rank]
-        for rank in ranks:
+        receivers = (
+            self.read(operands[3], "u16")[lane] if name[-1] == "multicast::cluster" else 1 << self.rank
+        )
+        for rank in (rank for rank in range(8) if receivers >> rank & 1):
             self.cluster.shared[self.cluster.places(rank << RANK_SHIFT | start, tensor_map, len(indices))] = (
                 values
             )

@@ -49,6 +49,14 @@ def test_a_cluster_splits_k(check):
     check("wgmma_s8_64", Cut(2, 32), BYTES, m=30, n=33, k=300, rounding="gemmlowp", b_zero="column")
 
 
+def test_a_cluster_shares_both_operands_and_splits_k(check):
+    check("wgmma_f16_64", Cut(2, 32, down=2, across=2, height=48), HALVES, m=100, n=72, k=200)
+
+
+def test_short_tiles_in_a_row_of_four(check):
+    check("pingpong_f16_128", Cut(1, 16, across=4, height=80), HALVES, m=200, n=72, k=72, accumulate=True)
+
+
 def test_warpgroups_take_tiles_in_turn(check):
     check("pingpong_f16_128", Cut(1, 32, down=2), HALVES, m=400, n=72, k=400, activation="gelu")
     check("pingpong_s8_64", Cut(1, 48), BYTES, m=130, n=256, k=300, a_zero="tensor")

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from ..core.problem import Problem
 from ..core.rules import Mode
 from ..core.sizes import ceil_div
-from .cards import Card
+from .cards import HOPPER, Card
 from .images import as_pixels
 from .schedule import passes, split_k
 from .table import CudaKernel, Method
 from .tiles import Cut, cuts, steps_along_k
-from .waves import ptx_seconds
+from .waves import Load, wgmma_seconds
 from .weights import K_CONTIGUOUS
 
 _PARTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64, 128)
 _MOST_SPLIT_TILES = 8  # for each processor; past this there is no idle one left for a cut to fill
 
 # Fitted to an H200, along with each kernel's `Speed`.
-_START_SECONDS = 1.36e-6
+_TRITON_START_SECONDS = 1.36e-6
 _PASS_SECONDS = 1.6e-6
 _BANDWIDTH_SHARE = 0.9
 _CACHE_BYTES_A_CYCLE = 68.1  # for each processor, with all of them reading L2
@@ -30,6 +33,10 @@ _SCALAR_STORE_CYCLES = 0.254  # for each element of a result whose rows are not 
 _MISSING_LINE_CYCLES = 1.34  # the copy engine is slow to fill in the rows of a tile that lie past the edge
 _CONFLICT_EFFORT = 3.0  # plain multiply-adds on weights that were laid out for tensor cores
 _BYTE_EFFORT = 1.62  # decoding 8-bit weights, beside 4-bit ones
+# On Hopper the tiled kernels meet those of `waves.py`, whose estimates also count power and the epilogue.
+_UNCOUNTED = 1.3
+# Triton takes a second to compile a kernel, which is not worth saving a part of this on a tiny product.
+_TRITON_FLOOR_SECONDS = 3e-6
 # Tensor cores beside Hopper's, by NVIDIA's figures; consumer cards have the default.
 _TENSOR_RATES = {80: 0.5, 90: 1.0, 100: 1.0}
 _OTHER_TENSOR_RATE = 0.25
@@ -41,39 +48,36 @@ class Option(NamedTuple):
 
 
 def cheapest(problem: Problem, kernel: CudaKernel, card: Card) -> Option:
-    return options(problem, kernel, card)[0]
+    return next(options(problem, kernel, card))
 
 
-def options(problem: Problem, kernel: CudaKernel, card: Card) -> list[Option]:
+def options(problem: Problem, kernel: CudaKernel, card: Card) -> Iterator[Option]:
     """Each sensible cut, from the fastest."""
     if problem.empty:
-        return [Option(0.0, Cut())]
+        return iter([Option(0.0, Cut())])
     if kernel.block:
         problem = as_pixels(problem)
-    fixed = fixed_seconds(problem, kernel, card)
-    if kernel.block:
-        return sorted(
-            Option(fixed + ptx_seconds(problem, kernel, card, cut), cut)
-            for cut in cuts(problem, kernel, card)
-        )
-    if kernel.method is Method.GEMV:
-        steps = steps_along_k(problem, kernel)
-        return [Option(fixed + product_seconds(problem, kernel, card, 1, steps), Cut())]
+        every = cuts(problem, kernel, card)
+        times = fixed_seconds(problem, kernel, card) + wgmma_seconds(Load.of(problem, kernel, card), every)
+        table = np.transpose(every)
+        return (Option(float(times[i]), Cut(*table[i].tolist())) for i in np.argsort(times, kind="stable"))
+    fixed, splits = fixed_seconds(problem, kernel, card), {(1, steps_along_k(problem, kernel))}
     if kernel.method is Method.DEPTHWISE:  # its tiles run across the batches
-        across = replace(problem, batches=1, n=problem.batches * problem.n)
-        return [Option(fixed + product_seconds(across, kernel, card, 1, problem.k), Cut())]
-    most = max(_MOST_SPLIT_TILES * card.processors // _tiles(problem, kernel), 1)
-    splits = {split_k(problem, kernel, parts) for parts in _PARTS if parts <= most}
-    return sorted(
-        Option(fixed + product_seconds(problem, kernel, card, *each), Cut(each[0])) for each in splits
-    )
+        problem = replace(problem, batches=1, n=problem.batches * problem.n)
+    elif kernel.method.in_triton:
+        most = max(_MOST_SPLIT_TILES * card.processors // _tiles(problem, kernel), 1)
+        splits = {split_k(problem, kernel, parts) for parts in _PARTS if parts <= most}
+    floor = _TRITON_FLOOR_SECONDS * kernel.method.in_triton
+    found = ((fixed + product_seconds(problem, kernel, card, *each), each[0]) for each in splits)
+    return (Option(math.hypot(seconds, floor), Cut(parts)) for seconds, parts in sorted(found))
 
 
 def fixed_seconds(problem: Problem, kernel: CudaKernel, card: Card) -> float:
     """The launch, and the passes before the product."""
     before = passes(problem, kernel, card)
     moved = before.pass_bytes + before.scratch_bytes
-    return _START_SECONDS + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
+    start = _TRITON_START_SECONDS if kernel.method.in_triton else 0
+    return start + _PASS_SECONDS * len(before.launches) + moved / (_BANDWIDTH_SHARE * card.bandwidth)
 
 
 def _tiles(problem: Problem, kernel: CudaKernel) -> int:
@@ -97,7 +101,7 @@ def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int
     rounds, rest = divmod(ceil_div(tiles, card.processors), speed.programs)
     plain = kernel.family.startswith("f32") or kernel.method is Method.GEMV
     rate = 1.0 if plain else _TENSOR_RATES.get(card.capability, _OTHER_TENSOR_RATE)
-    effort = _BYTE_EFFORT if kernel.method is Method.DECODING and problem.b.dtype.bits == 8 else 1.0
+    effort = _BYTE_EFFORT if kernel.method.decodes and problem.b.dtype.bits == 8 else 1.0
     if kernel.family == "f32" and problem.fast_math and problem.layout == K_CONTIGUOUS:
         effort = _CONFLICT_EFFORT
     finishing = speed.tile
@@ -127,6 +131,8 @@ def product_seconds(problem: Problem, kernel: CudaKernel, card: Card, parts: int
     memory = streamed / (_BANDWIDTH_SHARE * card.bandwidth)
     # Limits that are close to each other never overlap perfectly.
     seconds = math.hypot(busy, cache, memory) + finishing / card.clock
+    if card.capability == HOPPER and not plain and kernel.method in (Method.PERSISTENT, Method.MASKED):
+        seconds *= _UNCOUNTED
     if parts > 1:
         partial_bytes = problem.batches * parts * m * n * problem.sums.itemsize
         seconds += _PASS_SECONDS + partial_bytes / (_PARTS_BYTES_A_CYCLE * all_cycles)

@@ -18,7 +18,7 @@ from .memory import Memory
 from .packing import pack
 from .plan import CudaPlan
 from .table import CudaKernel, kernels_for
-from .tiles import cuts
+from .tiles import is_sound, suits
 from .weights import PackedWeights
 from .winners import problem_key, tuning_file
 
@@ -59,8 +59,11 @@ class CudaBackend:
         assert isinstance(kernel, CudaKernel)
         measured = self.tuning.entries().get(problem_key(problem), {})
         found = measured.get(kernel.name)
-        # A PTX kernel's cut was measured at another M, and may not suit this one.
-        if found and (not kernel.block or found.cut in cuts(as_pixels(problem), kernel, self.card)):
+        # A wgmma kernel's cut was measured at another M, and may not suit this one.
+        if found and (
+            not kernel.block
+            or (is_sound(kernel, found.cut) and suits(as_pixels(problem), kernel, self.card, found.cut))
+        ):
             return found
         seconds, cut = cheapest(problem, kernel, self.card)
         # A guess must not displace a measurement.

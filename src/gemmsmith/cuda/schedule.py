@@ -121,11 +121,12 @@ class _Scheduler:
             and chunk * self.out.dtype.itemsize >= VECTOR_BYTES
         ):
             out = self.out.boxed(WARP_ROWS, chunk)._replace(height=out.height)
-        work = block.grid(problem.batches, problem.m, problem.n, steps_along_k(problem, self.kernel))
+        steps = steps_along_k(problem, self.kernel)
+        work = block.grid(problem.batches, problem.m, problem.n, steps, cut.height or block.rows)
         clusters = (
             work.tiles.value
             if block.parts > 1
-            else min(work.tiles.value, resident_clusters(self.card, block.cluster))
+            else min(work.tiles.value, int(resident_clusters(self.card.processors, block.cluster)))
         )
         left = a.boxed(block.rows_loaded // block.across, depth)
         assert left.descriptor is not None

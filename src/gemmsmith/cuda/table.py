@@ -41,7 +41,7 @@ class Method(enum.Enum):
 
 
 class Speed(NamedTuple):
-    """One processor's cycles, fitted to measurements on an H200."""
+    """One processor's cycles, fitted to measurements on Hopper."""
 
     alone: int  # a step along K, for a program that has the processor to itself
     shared: int  # the same for each program, when there are enough to keep it busy
@@ -270,8 +270,8 @@ TABLE = (
     _row(_DECODING, "s8b", Tiling(16, 128, 32, 4, 6), Speed(430, 290, 6080, 6)),
     _row(_DECODING, "s8b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
     _row(_DECODING, "e4m3b", Tiling(64, 128, 32, 8, 6), Speed(900, 900, 3910, 1)),
-    _row(Method.GEMV, "narrow", Tiling(1, 16, 1024, 8, 2), Speed(1000, 600, 1000, 4)),
-    _row(Method.GEMV, "narrow", Tiling(4, 16, 1024, 8, 2), Speed(1800, 1400, 1000, 2)),
+    _row(Method.GEMV, "narrow", Tiling(1, 16, 1024, 8, 2), Speed(1200, 1200, 1500, 4)),
+    _row(Method.GEMV, "narrow", Tiling(4, 16, 1024, 8, 2), Speed(1900, 1800, 2500, 2)),
 )
 
 

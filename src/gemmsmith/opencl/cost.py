@@ -57,6 +57,7 @@ _COSTS: dict[Kind, Costs] = {
     "cpu": _DESKTOP._replace(launch=2e-5, latency=0.0, cached_byte=0.5, operand=_WITHOUT_LOCAL_MEMORY),
 }
 _WIDENING_WORK, _GATHERING_WORK = 2.5, 12.0  # for each weight of a gemv_ptx, and each tap of a depthwise
+_WIDENING_SECONDS = 8e-9  # for each weight of a work item
 _UNIT_REGISTERS = 1 << 16
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _SHORTEST_PART = 128
@@ -115,6 +116,8 @@ def _summing(problem: Problem, config: Config, profile: Profile, parts: int) -> 
     reading = problem.batches * problem.k * (problem.m * a_size + problem.n * b_size) / profile.bandwidth
     resident = max(_UNIT_REGISTERS // (config.items * (3 * config.m0 * config.n0 // 2 + 40)), 1)
     waiting = ceil_div(per_unit, resident) * (2 + trips / config.stages) * costs.latency
+    if config.method == "gemv_ptx":  # a work item reads nothing while it widens
+        waiting += ceil_div(per_unit, resident) * config.n0 * depth / config.slices * _WIDENING_SECONDS
     finishing = per_unit * (tile * costs.result + config.items * costs.item) / profile.rate
     joining = _streaming(8 * parts * results, profile) if parts > 1 else 0.0
     return costs.launch + math.hypot(computing, max(fetching, reading), waiting) + finishing + joining

@@ -34,6 +34,7 @@ _FILES = {
 }
 _MMA_SHAPES = {32: "m16n8k8", 16: "m16n8k16", 8: "m16n8k32"}
 _WORDS_IN_FLIGHT = 64  # of `b`, in one work item of a gemv
+_LONGEST_TRIP = 2048  # values of K that a gemv_ptx reads at once; the last trip is padded to as many
 PART_UNIT = 128  # K is cut at multiples of this, which every kernel's step divides
 
 
@@ -73,9 +74,13 @@ def b_layout(problem: Problem, config: Config) -> Layout:
 
 def fitted(problem: Problem, config: Config, profile: Profile) -> Config:
     """A gemv's parameters with the block that suits the way `b` lies; any other kernel's as they are."""
+    dtype = problem.b.dtype
+    if config.method == "gemv_ptx":
+        stage = config.slices * 128 // dtype.bits
+        most = 1 if problem.k <= stage else max(_LONGEST_TRIP // stage, 1)
+        return replace(config, stages=min(config.stages, most))
     if config.method != "gemv":
         return config
-    dtype = problem.b.dtype
     if not reads_b_in_place(problem, config):
         layout = b_layout(problem, config)
         n0, k0 = layout.lines, layout.depth(dtype)

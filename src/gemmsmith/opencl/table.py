@@ -68,10 +68,10 @@ def _tensor_cores() -> Iterator[Config]:
 
 
 def _narrow_weights() -> Iterator[Config]:
-    gemv = partial(Config, "gemv_ptx", "f16", n0=4, k0=16, group_m=1, group_n=8)
-    yield from (gemv(m0=1, slices=slices, stages=4) for slices in (16, 32))
-    yield gemv(m0=8, slices=32, stages=2)
-    yield gemv(m0=2, n0=2, slices=8, stages=2, emulated=True)
+    gemv = partial(Config, "gemv_ptx", "f16", n0=2, k0=16, group_m=1, group_n=8)
+    yield from (gemv(m0=1, slices=slices, stages=128 // slices) for slices in (16, 64))
+    yield gemv(m0=8, n0=4, slices=32, stages=2)
+    yield gemv(m0=2, slices=8, stages=2, emulated=True)
 
 
 def default_configs(profile: Profile) -> list[Config]:

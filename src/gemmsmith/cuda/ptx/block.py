@@ -16,8 +16,8 @@ _MOST_STAGES = 16
 _MANY_SUMS = 128  # a thread with more has few registers left for terms
 _BAND_ROWS = 2048
 _LEAST_STAGING = 2 * WARP_ROWS * LINE_BYTES  # for a warp to fill one buffer while another is stored
-_SWIZZLE_LINES = 8  # the pattern repeats after this many
-_SWIZZLE_BYTES = _SWIZZLE_LINES * LINE_BYTES
+SWIZZLE_LINES = 8  # the pattern repeats after this many
+_SWIZZLE_BYTES = SWIZZLE_LINES * LINE_BYTES
 
 
 class Grid(NamedTuple):
@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     column_tiles: Integer
     steps: Integer  # along K, in one part
     all_steps: Integer
+    height: Integer  # of a tile, in whole warps; the rest of a block's rows are multiplied and dropped
     last_row: Integer  # at which a tile may start
     last_column: Integer
     a_lines: Integer  # in one block's box of `a`
@@ -49,7 +50,7 @@ class Block(NamedTuple):
     columns: int
     warpgroups: int
     teams: int = 1
-    # A cluster is two neighbouring tiles that load their common operand once, or the parts of one tile's K.
+    # A cluster is neighbouring tiles that load their common operands once, each in parts along K.
     down: int = 1
     across: int = 1
     parts: int = 1
@@ -58,6 +59,11 @@ class Block(NamedTuple):
     stages: int = 0
     staging: int = 0  # bytes for each warp's results on their way out
     promoted: bool = False  # each stage's products are added to the sums in true float32
+
+    @property
+    def sharers(self) -> int:
+        """The blocks that fill this one's stages, with itself."""
+        return self.down + self.across - 1
 
     @property
     def cluster(self) -> int:
@@ -112,15 +118,13 @@ class Block(NamedTuple):
     def band(self) -> int:
         return _BAND_ROWS // (self.rows * self.down)
 
-    def grid(self, batches: int, m: int, n: int, steps: int) -> Grid:
-        down, across = ceil_div(m, self.rows * self.down), ceil_div(n, self.columns * self.across)
-        counts = batches * down * across, down, across, ceil_div(steps, self.parts), steps
-        last = max(round_up(m, WARP_ROWS) - self.rows, 0), max(round_up(n, self.chunk) - self.columns, 0)
-        lines = (
-            min(m, self.rows)
-            if self.across == 1
-            else round_up(ceil_div(min(m, self.rows), 2), _SWIZZLE_LINES)
-        )
+    def grid(self, batches: int, m: int, n: int, steps: int, height: int) -> Grid:
+        down, across = ceil_div(m, height * self.down), ceil_div(n, self.columns * self.across)
+        counts = batches * down * across, down, across, ceil_div(steps, self.parts), steps, height
+        last = max(round_up(m, WARP_ROWS) - height, 0), max(round_up(n, self.chunk) - self.columns, 0)
+        lines = min(m, height)
+        if self.across > 1:
+            lines = round_up(ceil_div(lines, self.across), SWIZZLE_LINES)
         divisors = down * across, self.band * across, down % self.band or self.band
         return Grid(
             *map(Integer, (*counts, *last, lines)),

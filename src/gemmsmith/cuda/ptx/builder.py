@@ -151,6 +151,8 @@ class Value:
         )
 
     def __mod__(self, other: Any) -> Value:
+        if known(other) == 1:
+            return self.ptx.variable(0, self.dtype)
         remainder: Value = self - self // other * other
         return remainder
 

@@ -34,6 +34,7 @@ class Corner(NamedTuple):
     column: Value
     first_row: Value
     first_column: Value
+    end_row: Value
 
 
 class Chunk(NamedTuple):
@@ -225,7 +226,7 @@ class Output:
             # Each finished chunk frees registers, so the large terms' lead can grow.
             self._fetch(number + 1 + self._small_lead, self._large_lead + min(max(2 * number, 1), number + 3))
             top, left = corner.row + chunk.strip * STRIP, corner.column + chunk.first
-            owned = (top >= corner.first_row) & (left >= corner.first_column)
+            owned = (top >= corner.first_row) & (top < corner.end_row) & (left >= corner.first_column)
             for row, column in chunk.places:
                 terms = [term[row, column]() for term in pairs]
                 results = [

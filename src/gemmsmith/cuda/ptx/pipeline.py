@@ -7,6 +7,7 @@ from typing import Any
 from ...core.dtypes import INT32
 from .block import Block
 from .builder import Predicate, Ptx, Value, at
+from .tiles import Tiles
 
 _BARRIER = 8  # bytes
 _WARPS = 4  # in a warpgroup
@@ -18,19 +19,18 @@ class Pipeline:
     Each thread keeps its own place in the ring: a stage, and the parity of the number of laps.
     """
 
-    def __init__(self, ptx: Ptx, block: Block) -> None:
-        self._ptx, self._block = ptx, block
+    def __init__(self, ptx: Ptx, block: Block, tiles: Tiles) -> None:
+        self._ptx, self._block, self._tiles = ptx, block, tiles
         self.shared = ptx.special("shared")
         self._full = self.shared + block.barriers_start
         self._empty = self._full + block.stages * _BARRIER
         self._turns = self._empty + block.stages * _BARRIER
-        self._sharers = block.down * block.across
         self.stage, self._lap, self._turn = ptx.variable(0), ptx.variable(0), ptx.variable(0)
 
     def start(self, warp: Value) -> None:
         """Every thread of the cluster comes through here before any barrier is used."""
         ptx, block = self._ptx, self._block
-        readers = _WARPS * block.team_size * self._sharers
+        readers = _WARPS * block.team_size * block.sharers
         barriers = (
             (self._full, block.stages, 1),
             (self._empty, block.stages, readers),
@@ -42,7 +42,7 @@ class Pipeline:
                     ptx.emit("mbarrier.init.shared::cta.b64", at(first, index * _BARRIER), arrivals)
             ptx.emit("fence.mbarrier_init.release.cluster")
         ptx.emit("bar.sync", 0)
-        if self._sharers > 1:
+        if block.sharers > 1:
             meet_cluster(ptx, ordered=False)
 
     def advance(self) -> None:
@@ -67,15 +67,22 @@ class Pipeline:
     def await_data(self) -> None:
         self._wait(self._full + self.stage * _BARRIER, self._lap)
 
-    def release(self, stage: Value, lane: Value, when: Predicate | None = None) -> None:
-        """Tell each block that copies into this one that the warp has read `stage`."""
-        ptx, empty = self._ptx, self._empty + stage * _BARRIER
-        signals = lane < self._sharers if when is None else when & (lane < self._sharers)
-        if self._sharers == 1:
-            ptx.emit("mbarrier.arrive.shared::cta.b64", "_", at(empty), when=signals)
-        else:
-            remote = in_block(ptx, empty, lane & (self._sharers - 1))
-            ptx.emit("mbarrier.arrive.shared::cluster.b64", "_", at(remote), when=signals)
+    def fillers(self, lane: Value) -> tuple[Predicate, Value]:
+        """A lane for each block that copies into this one, and where that block's `empty` barriers start."""
+        ptx, block, tiles = self._ptx, self._block, self._tiles
+        if block.sharers == 1:
+            return lane == 0, self._empty
+        beside = tiles.rank(across=(tiles.across + lane + (1 - block.down)) & block.across - 1)
+        rank = ptx.select(lane < block.down, tiles.rank(down=lane), beside)
+        return lane < block.sharers, in_block(ptx, self._empty, rank)
+
+    def release(self, stage: Value, fillers: tuple[Predicate, Value], when: Predicate | None = None) -> None:
+        """Tell them that the warp has read `stage`."""
+        signals, empty = fillers
+        instruction = f"mbarrier.arrive.shared::{'cta' if self._block.sharers == 1 else 'cluster'}.b64"
+        self._ptx.emit(
+            instruction, "_", at(empty + stage * _BARRIER), when=signals & when if when else signals
+        )
 
     def await_turn(self, team: Value) -> None:
         """A barrier knows only its lap's parity, so a team must not wait on stages that are laps ahead."""

@@ -87,9 +87,10 @@ class Producer:
     ) -> Iterator[tuple[Any, list[Value]]]:
         """This block's share of an operand's stage: each box's offset and coordinates, innermost first."""
         outer, inner = matrix.descriptor.box[-2:]
-        share: Any = (
-            self.tiles.rank * (self.tiles.grid.a_lines if matrix is self.a else outer) if sharers > 1 else 0
-        )
+        tiles = self.tiles
+        share: Any = 0
+        if sharers > 1:
+            share = tiles.across * tiles.grid.a_lines if matrix is self.a else tiles.down * outer
         planes = [plane] if matrix.batched else []
         if not matrix.transposed:
             yield share * LINE_BYTES, [k, line + share, *planes]
@@ -97,11 +98,20 @@ class Producer:
         for box in range(self.block.columns // inner):
             yield (share + box * self.depth) * LINE_BYTES, [line + box * inner, k + share, *planes]
 
+    def receivers(self, matrix: Any) -> str:
+        """A bit for each block that shares the operand."""
+        block, tiles = self.block, self.tiles
+        if matrix is self.a:
+            return self.ptx.short(
+                sum(1 << i * block.down for i in range(block.across)) << tiles.rank(across=0)
+            )
+        return self.ptx.short((1 << block.down) - 1 << tiles.rank(down=0))
+
     def load(self, matrix: Any, sharers: int, stage: Value, full: Value, *place: Value) -> None:
         for offset, coordinates in self.boxes(matrix, sharers, *place):
             instruction = _LOAD.format(rank=len(coordinates), mode="")
             operands = [at(stage + offset), f"[{matrix.descriptor.address}, {vector(coordinates)}]", at(full)]
             if sharers > 1:
-                self.ptx.emit(f"{instruction}.multicast::cluster", *operands, (1 << sharers) - 1)
+                self.ptx.emit(f"{instruction}.multicast::cluster", *operands, self.receivers(matrix))
             else:
                 self.ptx.emit(instruction, *operands)

@@ -25,10 +25,8 @@ def multiply(ptx: Ptx, a: Any, b: Any, target: Any, grid: Any, block: Block, ove
     if block.cluster > 1:
         ptx.directives += [".explicitcluster", f".reqnctapercluster {block.cluster}"]
     warp, first_producer = ptx.uniform(ptx.special("%tid.x") >> 5), 4 * block.warpgroups
-    tiles, pipeline = (
-        Tiles(ptx, grid, block, bool(target.out.batched or target.out.batch)),
-        Pipeline(ptx, block),
-    )
+    tiles = Tiles(ptx, grid, block, bool(target.out.batched or target.out.batch))
+    pipeline = Pipeline(ptx, block, tiles)
     with ptx.when(warp == first_producer), ptx.when(ptx.elect()):
         for matrix in (a, b, target.out):
             if matrix.descriptor:
@@ -72,11 +70,13 @@ class _Consumer:
                 corner = tiles.locate(index)
                 corner = corner._replace(row=corner.row + top + (self.warp & 3) * WARP_ROWS)
                 if block.parts > 1:
-                    corner = corner._replace(column=corner.column + tiles.rank * block.share)
+                    corner = corner._replace(column=corner.column + tiles.part * block.share)
                 output = Output(ptx, target, block, corner, self.lane, staging)
                 sums = self.sum_tile(team, top, output)
                 last_row = corner.row + (block.strips - 1) * STRIP
-                has_rows = (corner.row < target.out.height) & (last_row >= corner.first_row)
+                has_rows = (corner.row < ptx.minimum(corner.end_row, target.out.height)) & (
+                    last_row >= corner.first_row
+                )
                 if block.parts > 1:
                     self.share_sums(sums, has_rows)
                 with ptx.when(has_rows):
@@ -91,6 +91,7 @@ class _Consumer:
         sums = [[ptx.variable(0, self.total) for _ in range(count)] for _ in range(block.strips)]
         products = [ptx.variable(0, self.total) for _ in range(count * block.promoted)]
         previous = ptx.variable(0)
+        fillers = pipeline.fillers(self.lane)
         if block.teams > 1:
             pipeline.await_turn(team)
         with ptx.loop(0, self.tiles.steps) as step:
@@ -104,14 +105,14 @@ class _Consumer:
                     self.multiply_stage([products], [strip], b, fresh=True)
                     ptx.emit("wgmma.wait_group.sync.aligned", 0)
                     if totals is sums[-1]:
-                        pipeline.release(pipeline.stage, self.lane)
+                        pipeline.release(pipeline.stage, fillers)
                     for total, product in zip(totals, products, strict=True):
                         ptx.emit("add.rn.f32", total, total, product)
             else:
                 self.multiply_stage(sums, strips, b)
                 # This stage's products stay in flight, so the tensor cores never wait for a barrier.
                 ptx.emit("wgmma.wait_group.sync.aligned", 1)
-                pipeline.release(previous, self.lane, when=step > 0)
+                pipeline.release(previous, fillers, when=step > 0)
                 previous.set(pipeline.stage)
             pipeline.advance()
             # Warps take turns, or their reads would crowd out the operands'.
@@ -121,7 +122,7 @@ class _Consumer:
         output.read_large_terms()
         if not block.promoted:
             ptx.emit("wgmma.wait_group.sync.aligned", 0)
-            pipeline.release(previous, self.lane)
+            pipeline.release(previous, fillers)
         return sums
 
     def multiply_stage(self, sums: Sums, strips: list[Value], b: Value, fresh: bool = False) -> None:
@@ -170,20 +171,20 @@ class _Consumer:
         ptx, block = self.ptx, self.block
         start, pitch = self.exchange()
         fours = block.columns // 8 // block.parts
-        own = start + self.tiles.rank * (fours * pitch)
-        sources = [in_block(ptx, own, part) for part in range(block.parts)]
+        own = start + self.tiles.part * (fours * pitch)
+        sources = [in_block(ptx, own, self.tiles.rank(part=part)) for part in range(block.parts)]
         sums: Sums = [[] for _ in range(block.strips)]
         for strip, totals in enumerate(sums):
             for index in range(fours):
                 parts = [[ptx.variable(0, self.total) for _ in range(4)] for _ in sources]
                 for part, (source, four) in enumerate(zip(sources, parts, strict=True)):
                     offset = (strip * block.columns // 8 + index) * pitch
-                    ptx.emit("ld.shared.v4.b32", vector(four), at(own, offset), when=self.tiles.rank == part)
+                    ptx.emit("ld.shared.v4.b32", vector(four), at(own, offset), when=self.tiles.part == part)
                     ptx.emit(
                         "ld.shared::cluster.v4.b32",
                         vector(four),
                         at(source, offset),
-                        when=self.tiles.rank != part,
+                        when=self.tiles.part != part,
                     )
                 totals += [sum(others, first) for first, *others in zip(*parts, strict=True)]
         return sums

@@ -16,10 +16,22 @@ class Tiles:
 
     def __init__(self, ptx: Ptx, grid: Any, block: Block, batched: bool) -> None:
         self._ptx, self.grid, self._block, self._batched = ptx, grid, block, batched
-        self.rank = ptx.special("%cluster_ctarank") if block.cluster > 1 else ptx.variable(0)
+        rank = ptx.special("%cluster_ctarank") if block.cluster > 1 else ptx.variable(0)
+        # This block's place in its cluster.
+        self.down, self.across = rank % block.down, rank // block.down % block.across
+        self.part = rank // (block.down * block.across)
         self.first, self.stride = (ptx.special(name) // block.cluster for name in ("%ctaid.x", "%nctaid.x"))
-        self.first_step = self.rank * grid.steps if block.parts > 1 else ptx.variable(0)
+        self.first_step = self.part * grid.steps
         self.steps = ptx.minimum(grid.all_steps - self.first_step, grid.steps)
+
+    def rank(self, down: Any = None, across: Any = None, part: Any = None) -> Value:
+        """Of the block whose place in the cluster differs from this one's as given."""
+        down, across, part = (
+            own if given is None else given
+            for own, given in ((self.down, down), (self.across, across), (self.part, part))
+        )
+        rank: Value = (part * self._block.across + across) * self._block.down + down
+        return rank
 
     def locate(self, index: Value) -> Corner:
         ptx, grid, block = self._ptx, self.grid, self._block
@@ -35,11 +47,7 @@ class Tiles:
         )
         column = within.times_reciprocal(per_column)
         row = top + within - column * height
-        if block.down > 1:
-            row = row * block.down + self.rank
-        if block.across > 1:
-            column = column * block.across + self.rank
-        row, column = row * block.rows, column * block.columns
-        return Corner(
-            batch, ptx.minimum(row, grid.last_row), ptx.minimum(column, grid.last_column), row, column
-        )
+        first_row = (row * block.down + self.down) * grid.height
+        first_column = (column * block.across + self.across) * block.columns
+        row, column = ptx.minimum(first_row, grid.last_row), ptx.minimum(first_column, grid.last_column)
+        return Corner(batch, row, column, first_row, first_column, row + grid.height)
