@@ -45,7 +45,7 @@ class Costs(NamedTuple):
     activation: float = 29.8
     requantising: float = 0.578
     large_term: float = 16.4
-    ragged: float = 30  # where the result's rows are not whole vectors
+    ragged: float = 250  # where the result's rows are not whole vectors
     exchange: float = 34.1  # among the parts of K
     sharing: float = 1.59  # how much longer all that takes with two warpgroups at it
     split: float = 572
@@ -138,16 +138,16 @@ def wgmma_seconds(load: Load, cut: Cut, costs: Costs = COSTS) -> Any:
 
 
 def _finishing(load: Load, cut: Cut, costs: Costs) -> Any:
+    filled = np.minimum(load.m, cut.height) / load.rows  # only the warps that have rows take part
     per_sum = (
         costs.plain
         + costs.activation * load.activation
         + costs.requantising * load.requantising
         + costs.large_term * load.large_terms
-        + costs.ragged * (load.n * load.result_bytes % VECTOR_BYTES != 0)
+        + costs.ragged * filled * (load.n * load.result_bytes % VECTOR_BYTES != 0)
     )
     share, split = cut.columns // cut.parts, cut.parts > 1
     chunks = share // np.minimum(share & -share, LINE_BYTES // np.maximum(load.result_bytes, 2))
-    filled = np.minimum(load.m, cut.height) / load.rows  # only the warps that have rows take part
     cycles = share / 2 * per_sum + chunks * costs.chunk + split * cut.columns / 2 * costs.exchange * filled
     crowding = np.where((load.team_size > 1) & (filled > 0.5), costs.sharing, 1)
     return costs.tile + costs.split * split + load.strips * cycles * crowding
