@@ -3,7 +3,7 @@
 import pytest
 
 from gemmsmith.core.sizes import reciprocal
-from gemmsmith.cuda import compiler, device
+from gemmsmith.cuda import compiler, device, steps
 from gemmsmith.cuda.cost import Option
 from gemmsmith.cuda.tiles import Cut
 from gemmsmith.verify.case import WINDOWS
@@ -99,6 +99,12 @@ def test_rows_on_several_axes_are_read_as_pixels(check):
     check(
         "wgmma_f16_64", Cut(1, 64), HALVES, entry="matmul", view="a", batch="a", a_layout="pitched", m=9, k=72
     )
+
+
+@pytest.mark.parametrize("layout", ["padded", "transposed"])
+def test_passes_with_too_many_threads_for_reciprocals(layout, check, monkeypatch):
+    monkeypatch.setattr(steps, "LARGEST_NARROW", 0)
+    check("wgmma_f16_64", Cut(1, 16), HALVES, m=9, n=7, k=37, a_layout=layout, batch="both")
 
 
 def test_division_by_multiplying(rng):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..core.dtypes import FLOAT32, INT32, INT64, NIBBLES, UINT4, UINT8, DType
 from ..core.epilogue import sign_shift
 from ..core.quantized import BLOCK_UNIT
-from ..core.sizes import ceil_div, round_up
+from ..core.sizes import ceil_div, reciprocal, round_up
 from .cards import HOPPER, Card
-from .launch import VECTOR_BYTES, Integer, Launch, Matrix, Weights, Work, extent
+from .launch import LARGEST_NARROW, VECTOR_BYTES, Integer, Launch, Matrix, Weights, Work, extent
 from .ptx.passes import EXPANDED_RUN, THREADS
 from .regions import Region
 
@@ -93,8 +94,11 @@ class Steps:
         return levels, scales
 
     def _add_runs(self, kernel: str, inputs: tuple[Any, ...], target: Region, run: int, across: bool) -> None:
-        threads = target.batches * target.height * round_up(ceil_div(target.width, run), 1 + across)
-        arguments = *inputs, target.matrix(), Integer(target.batches, True), run, across
+        counts = target.height, ceil_div(target.width, run * (1 + across))
+        threads = target.batches * math.prod(counts) * (1 + across)
+        narrow = threads < LARGEST_NARROW
+        reciprocals = (Integer(reciprocal(count), True) if narrow else None for count in counts)
+        arguments = *inputs, target.matrix(), Integer(target.batches, True), *reciprocals, run, across
         self.add(f"ptx.{kernel}", arguments, ceil_div(threads, THREADS))
 
     def _read(self, source: Region) -> Matrix:

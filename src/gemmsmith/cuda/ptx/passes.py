@@ -32,19 +32,34 @@ def await_inputs(ptx: Ptx, overlapped: bool) -> None:
         ptx.emit("griddepcontrol.launch_dependents")
 
 
+def _split(index: Value, size: Value, reciprocal: Value | None) -> tuple[Value, Value]:
+    """The quotient and the remainder. A true division takes longer than all the rest of a pass."""
+    quotient = index // size if reciprocal is None else index.times_reciprocal(reciprocal).to(INT64)
+    return quotient, index - quotient * size
+
+
 @contextmanager
 def _own_run(
-    ptx: Ptx, target: Any, batches: Value, run: int, across: bool, overlapped: bool
+    ptx: Ptx,
+    target: Any,
+    batches: Value,
+    per_row: Any,
+    per_run: Any,
+    run: int,
+    across: bool,
+    overlapped: bool,
 ) -> Iterator[Place]:
+    """`per_row` and `per_run` are reciprocals of the rows, and of the runs or their pairs, or else None."""
     index = ptx.special("%ctaid.x").to(INT64) * THREADS + ptx.special("%tid.x").to(INT64)
     height, runs = target.height.to(INT64), (target.width.to(INT64) + (run - 1)) // run
     if across:  # in pairs, which write whole sectors of the cache
-        line, row = (index >> 1) // height, (index >> 1) % height
-        pairs = (runs + 1) >> 1
-        batch, column = line // pairs, (line % pairs * 2 + (index & 1)) * run
+        line, row = _split(index >> 1, height, per_row)
+        batch, pair = _split(line, (runs + 1) >> 1, per_run)
+        column = (pair * 2 + (index & 1)) * run
     else:
-        line, column = index // runs, index % runs * run
-        batch, row = line // height, line % height
+        line, number = _split(index, runs, per_run)
+        batch, row = _split(line, height, per_row)
+        column = number * run
     await_inputs(ptx, overlapped)
     with ptx.when(batch < batches):
         yield batch, row, column
