@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import product
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,9 +90,9 @@ def cuts(problem: Problem, kernel: CudaKernel, card: Card) -> Cut:
     heights = sorted(_snug(problem.m, WARP_ROWS, rows - STRIP + 1, rows))
     cluster, width, height = (axis.ravel() for axis in np.meshgrid(range(len(_CLUSTERS)), widths, heights))
     parts, down, across = np.array(_CLUSTERS)[cluster].T
-    every = Cut(parts, width, down, across, height)
+    every = Cut._make((parts, width, down, across, height))
     wanted = suits(problem, kernel, card, every)
-    return Cut(*(field[wanted] for field in cast(Any, every)))
+    return Cut._make(np.array(every)[:, wanted])
 
 
 def suits(problem: Problem, kernel: CudaKernel, card: Card, cut: Cut) -> Any:

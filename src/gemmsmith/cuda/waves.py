@@ -92,7 +92,12 @@ class Load(NamedTuple):
         a_values = min(m * k, math.prod(problem.image.shape)) if problem.image else m * k
         streamed = (a_values + n * k) * kernel.operand_bytes + m * n * size * (1 + large_terms(problem))
         return Load(
-            *(batches, m, n, steps_along_k(problem, kernel), float(batches * streamed), size),
+            batches,
+            m,
+            n,
+            steps=steps_along_k(problem, kernel),
+            streamed=float(batches * streamed),
+            result_bytes=size,
             large_terms=large_terms(problem),
             window=problem.window is not None,
             activation=epilogue.activation not in (None, "clamp"),

@@ -72,6 +72,7 @@ class Vectors:
             bits = ptx.compute(
                 "lop3.b32", FLOAT32, word >> low - shift, mask << shift, origin, _MASK_THEN_FLIP
             )
-            return bits - (zero + (2 ** (23 - shift) + lift))
+            exact: Value = bits - (zero + (2 ** (23 - shift) + lift))
+            return exact
 
         return (level(*place) for place in places)
