@@ -102,13 +102,13 @@ def quantize(x: Node, scale: Node, zero: Node) -> Node:
 
 def _expand_quantize(node: Node) -> Node:
     x, scale, zero = node.inputs
-    return to_levels(x, scale, zero, node.dtype.lowest, node.dtype.highest)
-
-
-def to_levels(x: Node, scale: Node, zero: Node, lowest: int, highest: int) -> Node:
-    """`quantize` spelt out. The bounds are whole, so clipping before rounding gives the same levels."""
-    bounds = (apply("sub", bound, cast(zero, FLOAT32)) for bound in (lowest, highest))
     ratios = apply("div", cast(x, FLOAT32), cast(scale, FLOAT32))
+    return to_levels(ratios, zero, node.dtype.lowest, node.dtype.highest)
+
+
+def to_levels(ratios: Node, zero: Node, lowest: int, highest: int) -> Node:
+    """Round, add `zero` and clip. The bounds are whole, so clipping before rounding gives the same levels."""
+    bounds = (apply("sub", bound, cast(zero, FLOAT32)) for bound in (lowest, highest))
     steps = elementwise("round_within", [ratios, *bounds], INT32)
     return cast(apply("add", steps, cast(zero, INT32)), zero.dtype)
 
