@@ -23,7 +23,7 @@ from gemmsmith.cpu.planning.cost import Cost
 from gemmsmith.cpu.planning.table import CpuTable
 
 SOFTNESS = 0.04  # estimates this near, as a logarithm, count as a toss-up, which makes the loss smooth
-INERTIA = 2e-4  # the loss that changing a constant by a factor of e must save
+INERTIA = 2e-3  # the loss that changing a constant by a factor of e must save
 STEPS = (1.5, 1.2, 1.08)
 
 
@@ -57,7 +57,7 @@ def expected_loss(races: list[Race], costs: Costs) -> float:
         estimates = race.estimates(costs)
         chances = np.exp((estimates.min() - estimates) / SOFTNESS)
         total += (chances * race.losses).sum() / chances.sum()
-    return total / len(races) + INERTIA * np.abs(np.log(np.divide(costs, COSTS))).sum()
+    return total / len(races) + INERTIA * (np.log(np.divide(costs, COSTS)) ** 2).sum()
 
 
 def fit(races: list[Race]) -> Costs:

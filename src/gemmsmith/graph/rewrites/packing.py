@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from functools import partial
 
 from ...core.dtypes import BFLOAT16, FLOAT32, FLOATS, INT8, INT32
 from ...core.quantized import BLOCK_UNIT, Quantized
@@ -134,8 +133,8 @@ def quantized_rows(node: Node) -> Node | None:
     if in_blocks or b.dtype is not INT8 or b.rank != 2 or node.attributes["form"].convolution or 0 in b.shape:
         return None
     # `apply` would move these before a reshape, and so out of the reduction's step.
-    add = partial(node.graph.add, shape=a.shape, dtype=FLOAT32)
-    scale = apply("div", reduce("reduce_max", add("abs", [a]), [-1]), INT8.highest)
-    ratios = add("div", [a, apply("select", apply("eq", scale, 0), 1, scale)])
+    sizes = node.graph.add("abs", [a], a.shape, FLOAT32)
+    scale = apply("div", reduce("reduce_max", sizes, [-1]), INT8.highest)
+    ratios = node.graph.add("div", [a, apply("select", apply("eq", scale, 0), 1, scale)], a.shape, FLOAT32)
     levels = to_levels(ratios, node.graph.constant(0, INT8), -INT8.highest, INT8.highest)
     return revised(node, a=levels, a_scale=scale, b=node.graph.packed(weights))
