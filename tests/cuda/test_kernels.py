@@ -21,11 +21,6 @@ SMALLEST = {
     (kernel.method.value, kernel.family): kernel
     for kernel in sorted(TABLE, key=lambda kernel: -kernel.tile[0] * kernel.tile[1])
 }
-# The interpreter is slow, so by default only these go through everything that they declare.
-SAMPLED = [
-    SMALLEST[key]
-    for key in (("persistent", "f16"), ("masked", "s8"), ("masked", "f32"), ("decoding", "f16w"))
-]
 
 
 def require(kernel, place):
@@ -39,17 +34,16 @@ def typed_case(kernel, place, **changes):
     return verify.legal(case.but(bias="row", **changes))
 
 
+@pytest.mark.usual("*masked_f32_4x*")
 @each_kernel
 def test_all_that_a_kernel_declares(kernel, place, exhaustive):
     require(kernel, place)
-    on_card = bool(cuda.devices())
-    if not (on_card or exhaustive or kernel in SAMPLED):
-        pytest.skip("in the interpreter, only under --exhaustive")
-    level: verify.Level = "full" if on_card and exhaustive else "smoke"
+    level: verify.Level = "full" if cuda.devices() and exhaustive else "smoke"
     report = verify.check_kernel(kernel, place.device, level, place.memory)
     assert report.ok, report
 
 
+@pytest.mark.usual("*wgmma*_64x*", "*wgmma_f16w_*", "*_16x*", "*_4x128*", "*_32x32*", "*gemv*", "*e4m3b*")
 @each_kernel
 def test_ragged_tiles(kernel, place):
     rows, columns, depth = kernel.tile
@@ -57,6 +51,7 @@ def test_ragged_tiles(kernel, place):
     assert verify.check(case, place.memory) is None, case
 
 
+@pytest.mark.usual("*wgmma_s8*", "*masked_s8*", "*persistent_f16_*", "*decoding_f16w_*")
 @pytest.mark.parametrize(
     "kernel",
     [k for k in SMALLEST.values() if k.method.value not in ("pingpong", "depthwise", "gemv")],
@@ -127,6 +122,7 @@ def test_every_level_is_decoded(a, b, place):
     np.testing.assert_array_equal(layer(np.eye(40).astype(a)), levels.astype(np.float32) - 3)
 
 
+@pytest.mark.usual("matmul-*", "layer-float*")
 @pytest.mark.parametrize(
     "fields",
     [
@@ -191,6 +187,7 @@ def test_every_float8_weight_is_decoded(a, place):
     np.testing.assert_array_equal(layer(np.ones((1, 1), a)), weights.astype(np.float32))
 
 
+@pytest.mark.usual("depthwise_f32*", "masked*")
 @pytest.mark.parametrize(
     ("kernel", "fields"),
     [

@@ -89,6 +89,7 @@ def test_tiles_run_down_bands(check):
     check("wgmma_f16_256", Cut(1, 16), HALVES, m=2400, n=24, k=8)
 
 
+@pytest.mark.usual("same", "dilated", "lopsided")
 @pytest.mark.parametrize("window", WINDOWS)
 def test_the_copy_engine_gathers_patches(window, check):
     parts = 2 if window == "same" else 1

@@ -45,6 +45,23 @@ def test_tiles_follow_the_shape(emulated):
     assert tile(6000, 6000, 6000, np.float32)[0] == 64
 
 
+@pytest.mark.parametrize(
+    ("shape", "weights", "methods"),
+    [
+        ((6000, 10240, 2560), "float16", ("wgmma", "pingpong")),
+        ((1000, 2051, 512), "float16", ("persistent",)),  # ragged rows leave faster through shared memory
+        ((1, 12288, 4096), "int4", ("decoding",)),
+        ((5, 40, 64), "int4", ("gemv",)),  # too small to wait for Triton
+    ],
+)
+def test_methods_follow_the_shape(shape, weights, methods, emulated):
+    emulated.backend.card = H100
+    m, n, k = shape
+    b = np.zeros((n, k), weights).T
+    b = gs.Quantized(b, 1.0) if weights == "int4" else b
+    assert gs.explain(np.zeros((m, k), np.float16), b, device="cuda").chosen.split("_")[1] in methods
+
+
 def test_k_is_cut_only_to_fill_the_card_or_to_keep_sums_exact():
     def parts(family, **fields):
         problem = verify.Trial(verify.Case(b_layout="transposed", **fields)).problem()

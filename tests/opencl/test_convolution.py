@@ -10,26 +10,22 @@ FLOAT16 = {"a": "float16", "b": "float16", "activation": "relu"}
 REQUANTISED = {"a": "uint8", "b": "int8", "rounding": "gemmlowp", **ZERO_POINTS}
 
 
+@pytest.mark.usual("reshaped_rhs_f32-8-*", "mmul_ptx-48-*")
 @pytest.mark.parametrize(
     ("family", "channels", "fields"),
     [
         ("reshaped_rhs_f32", 8, FLOAT16),
-        pytest.param("reshaped_rhs_s8", 3, REQUANTISED, marks=pytest.mark.exhaustive),
+        ("reshaped_rhs_s8", 3, REQUANTISED),
         ("mmul_ptx", 3, FLOAT16),
         ("mmul_ptx", 48, REQUANTISED),
-        pytest.param("mmul_ptx", 24, FLOAT16, marks=pytest.mark.exhaustive),
-        pytest.param("mmul_ptx", 5, REQUANTISED, marks=pytest.mark.exhaustive),
-        pytest.param("mmul_arm", 16, REQUANTISED, marks=pytest.mark.exhaustive),
-        pytest.param("gemv_f32", 5, {"b": "int4", "b_scale": "column"}, marks=pytest.mark.exhaustive),
-        pytest.param(
-            "gemv_s8",
-            5,
-            {"b": "int8", "b_scale": "column", "quantize_input": "row"},
-            marks=pytest.mark.exhaustive,
-        ),
+        ("mmul_ptx", 24, FLOAT16),
+        ("mmul_ptx", 5, REQUANTISED),
+        ("mmul_arm", 16, REQUANTISED),
+        ("gemv_f32", 5, {"b": "int4", "b_scale": "column"}),
+        ("gemv_s8", 5, {"b": "int8", "b_scale": "column", "quantize_input": "row"}),
         ("depthwise_s8", 1, REQUANTISED | {"groups": 35}),
-        pytest.param("depthwise_f32", 2, FLOAT16 | {"groups": 7}, marks=pytest.mark.exhaustive),
-        pytest.param("reshaped_rhs_f32", 4, FLOAT16 | {"groups": 5}, marks=pytest.mark.exhaustive),
+        ("depthwise_f32", 2, FLOAT16 | {"groups": 7}),
+        ("reshaped_rhs_f32", 4, FLOAT16 | {"groups": 5}),
     ],
 )
 def test_every_window(family, channels, fields, memory, exhaustive):

@@ -61,6 +61,7 @@ gs.matmul(a, np.ones((4, 3), np.float32), device="opencl").get()
     assert "Invalid read" in report
 
 
+@pytest.mark.usual("gemv", "reshaped_local", "depthwise")
 @pytest.mark.parametrize(
     "family",
     [

@@ -1,6 +1,7 @@
 """Selection for devices that are not here."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from gemmsmith.core.selection import select
 pytest.importorskip("pyopencl")
 
 from gemmsmith.opencl import cost
-from gemmsmith.opencl.profile import Profile
+from gemmsmith.opencl.profile import Profile, read_profile
 from gemmsmith.opencl.recipe import part_depth
 from gemmsmith.opencl.search import neighbours
 from gemmsmith.opencl.table import make_rows
@@ -105,3 +106,13 @@ def test_exact_sums_are_cut_before_int32_overflows(k):
         if row.config.arithmetic == "s8" and row.config.method != "gemv":
             depth = part_depth(k, cost.best_parts(problem, row.config, HOPPER))
             assert 255 * 255 * depth <= np.iinfo(np.int32).max
+
+
+@pytest.mark.parametrize(("version", "language"), [("OpenCL 3.0 NEO", "CL3.0"), ("OpenCL 2.1", "CL1.2")])
+def test_the_khronos_dot_product_is_built_in_a_language_that_has_it(version, language, queue):
+    class Device(SimpleNamespace):
+        def __getattr__(self, name):
+            return getattr(queue.device, name)
+
+    profile = read_profile(Device(version=version, extensions="cl_khr_integer_dot_product"))
+    assert (profile.dot, profile.language) == ("khr", language)

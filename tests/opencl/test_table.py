@@ -22,15 +22,7 @@ def test_every_family_is_listed_for_floats_and_for_8_bits(queue):
     assert {("mmul_ptx", "f16"), ("mmul_ptx", "s8")} <= listed
 
 
-@pytest.mark.usual(
-    "*native_f32*",
-    "*image_f32*",
-    "*reshaped_s8*",
-    "*local_f32*",
-    "*gemv_s8_1*",
-    "*arm_emulated_s8*",
-    "*mmul_ptx_emulated_f16*",
-)
+@pytest.mark.usual("*native_f32*", "*image_f32*", "*arm_emulated_s8*", "*mmul_ptx_emulated_f16*")
 @each_row
 def test_edges(row, memory):
     assert_all_right(around_edges(row), memory)
@@ -59,6 +51,7 @@ def test_the_rows_of_a_desktop_gpu(pretend):
         assert_all_right(around_edges(row), OpenClMemory(queue))
 
 
+@pytest.mark.usual("a")
 @pytest.mark.parametrize("view", ["a", "out"])
 def test_row_sums_with_planes_on_one_side(view, memory):
     """The row sums are indexed by logical row, whatever the padding between planes and batches."""
@@ -68,6 +61,7 @@ def test_row_sums_with_planes_on_one_side(view, memory):
     assert_all_right([case.but(b_scale="tensor", b_zero="tensor", **{f"{view}_layout": "padded"})], memory)
 
 
+@pytest.mark.usual("gemv_f32_1: entry*", "reshaped_rhs_f32: a=*")
 @pytest.mark.parametrize(
     "case",
     [
@@ -84,14 +78,15 @@ def test_quantised_weights(case, memory):
     assert_all_right([Case.parse(f"device=opencl kernel={row_named(kernel)} {fields}")], memory)
 
 
+@pytest.mark.usual("a=float16 b=int4*")
 @pytest.mark.parametrize(
     "fields",
     [
         "a=float16 b=int4 b_scale=block",
         "a=float16 b=int8 b_scale=column b_zero=column",
-        pytest.param("a=bfloat16 b=int4 b_scale=block b_zero=block", marks=pytest.mark.exhaustive),
-        pytest.param("a=bfloat16 b=uint8 b_scale=block b_zero=block", marks=pytest.mark.exhaustive),
-        pytest.param("a=float16 b=uint8 b_scale=block block=64", marks=pytest.mark.exhaustive),
+        "a=bfloat16 b=int4 b_scale=block b_zero=block",
+        "a=bfloat16 b=uint8 b_scale=block b_zero=block",
+        "a=float16 b=uint8 b_scale=block block=64",
     ],
 )
 def test_narrow_weights_on_tensor_cores(fields, memory):
@@ -104,6 +99,7 @@ def test_sums_past_int32(memory):
     assert_all_right([case.but(values=values, **ZERO_POINTS) for values in ("max_max", "min_max")], memory)
 
 
+@pytest.mark.exhaustive
 def test_arm_dot_products_of_mixed_signs(pretend, monkeypatch):
     """Mali's instruction takes one sign. Plain OpenCL C stands in for it, with the same two overloads."""
     from gemmsmith.opencl import step

@@ -61,6 +61,7 @@ def assert_all_right(backend, configs):
         assert mismatch is None, config
 
 
+@pytest.mark.usual("True-True")
 @pytest.mark.parametrize("interleave", [False, True])
 @pytest.mark.parametrize("transpose", [False, True])
 def test_each_order_of_a_reshaped_block(interleave, transpose, backend):
