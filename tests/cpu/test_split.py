@@ -35,6 +35,7 @@ def test_every_edge(tile_unit):
         (3, 5, 17, "nan"),
         (37, 83, 300, "random"),
         (40, 20, 1300, "whole"),
+        (70, 600, 800, "random"),
     ]:
         case = legal(base.but(m=m, n=n, k=k, values=values))
         assert (problem := check(case)) is None, f"{problem}\n{case.command}"

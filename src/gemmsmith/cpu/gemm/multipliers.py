@@ -48,6 +48,7 @@ class Multiplier:
 
     a_order: ClassVar[tuple[int, ...]] = (0,)  # how staging permutes each run of this many values
     a_in_place: ClassVar[bool] = True  # rows of the right type need no staging
+    borrows_a: ClassVar[bool] = False  # if they do, whole tiles of evenly spaced rows need none
     a_in_blocks: ClassVar[bool] = False  # A is staged in blocks of 32, each followed by its scale and sum
     trailers: ClassVar[bool] = False  # see `CrossedPairs`
     splits: ClassVar[bool] = False  # staging and widening cut each value in two; see `pieces`

@@ -22,6 +22,7 @@ from ..compiler.ir import (
     Value,
     Variable,
     constant,
+    give,
     loop,
     maximum,
     minimum,
@@ -73,11 +74,14 @@ class StageA:
     subtract_zero: bool = False  # the target is float, and the source has zero points
     interleaving: Interleaving | None = None
     split: bool = False
+    lent_rows: int = 0  # a multiple of so many rows is not copied, if they need no padding
     exports: ClassVar[tuple[str, ...]] = ("stage_a",)
 
     def build(self, module: Module) -> None:
         with module.function("stage_a", PTR, exported=True) as function:
             work = Work(function.arguments[0], hoisted=True)
+            if self.lent_rows:
+                self._lend_whole_tiles(work)
             if self.placement == "segments" and not (self.quantize or self.in_blocks or self.subtract_zero):
                 self._stage_by_segments(work)
             else:
@@ -89,6 +93,13 @@ class StageA:
                     self._sum_and_permute(work, row)
             if self.interleaving:
                 self.interleaving.apply(self.isa, work, work.depth * self.target.itemsize)
+
+    def _lend_whole_tiles(self, work: Work) -> None:
+        whole = (work.rows % self.lent_rows == 0) & (work.depth % self.depth_unit == 0)
+        with when(whole & (work.depth == work.job.k)):
+            with loop(0, work.rows) as row:
+                (work.a_rows + row * 8).store(entry_of(work.source_rows, row))
+            give()
 
     @property
     def _reads_back(self) -> bool:

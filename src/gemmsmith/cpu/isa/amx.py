@@ -62,6 +62,7 @@ class TileProducts(Multiplier):
     """Tiles 0 to 3 hold sums, and the rest take turns with A and B. A panel's 16 steps of K are one tile."""
 
     a_in_place: ClassVar[bool] = False  # a tile load needs evenly spaced rows, padded to 64 bytes
+    borrows_a: ClassVar[bool] = True
     row_unit: ClassVar[int] = _ROWS
     saturating_rows: ClassVar[int] = 4 * _ROWS
     in_registers: ClassVar[bool] = False
@@ -115,7 +116,8 @@ class TileProducts(Multiplier):
 
     def multiply_tile(self, tile: Tile) -> Sums:
         job, heights, vectors = tile.work.job, tile.rows // _ROWS, tile.vectors
-        a_stride, sums_stride = job.scratch.staged_stride, job.scratch.sums_stride
+        first, second = (tile.row_entry(tile.work.a_rows, row).to(I64) for row in (0, 1))
+        a_stride, sums_stride = second - first, job.scratch.sums_stride
         places = {
             row * vectors + vector: tile.sums + sums_stride * (row * _ROWS) + vector * _ROW_BYTES
             for row in range(heights)
@@ -173,12 +175,13 @@ class SplitProducts(TileProducts):
     """High by low, high by high, then low by high, so that each keeps one operand of the last."""
 
     splits: ClassVar[bool] = True
+    borrows_a: ClassVar[bool] = False
 
     def expansion(self, weights: Format) -> Format:
         return Format(self.native._replace(depth_unit=self.depth), self.b)
 
     def widening_cycles(self, weights: Format) -> float:
-        return 0.0 if weights.layout.depth_unit == self.depth else 100.0  # for a whole tile of each piece
+        return 0.0 if weights.layout.depth_unit == self.depth else 200.0  # for a whole tile of each piece
 
     def multiply_step(self, tile: Tile, k: Value, a_stride: Value) -> None:
         high = tile.a(0) + k * self.a.itemsize
@@ -196,5 +199,5 @@ def kernels(cpu: Cpu) -> Iterator[CpuKernel]:
     # Unlike an integer, a float read from the next panel could be NaN, so K is padded to a whole tile.
     layout = halves.native._replace(depth_unit=halves.depth)
     yield from rows.bfloat16_products(halves, layout).kernels({"interleaved": [(32, 2)], "gemv": [(16, 4)]})
-    pieces = SplitProducts(AMX, FLOAT32, FLOAT32, FLOAT32, depth=2 * HALF, cycles=3.6)
+    pieces = SplitProducts(AMX, FLOAT32, FLOAT32, FLOAT32, depth=2 * HALF, cycles=4.5)
     yield from rows.split_products(pieces).kernels({"interleaved": [(32, 2)]})

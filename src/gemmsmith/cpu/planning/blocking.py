@@ -25,6 +25,7 @@ _STRIP_TILES = 8
 _STAGED_BUDGET, _SUMS_BUDGET, _TABLES_BUDGET = 6 << 20, 1 << 20, 1 << 20  # bytes of a thread's scratch
 _GROUP_BUDGET = 4 << 20  # for the sums of a group of columns, before padding
 _GROUPED_ROW, _GROUPED_EIGHTHS = 2048, 3  # then the bytes of KC, and the eighths of L2 for a block of B
+_SPLIT_ROW = 1536  # bytes, so that a tile unit's 32 rows of A fit L1
 
 
 def _even_parts(size: int, longest: int, unit: int) -> int:
@@ -70,9 +71,12 @@ class Blocking:
     def _wants_groups(self) -> bool:
         """A one-off product of many rows takes K outermost, so that a task can be tall and pack B once.
 
-        It shapes KC and so the bits, and may not depend on the tile.
+        So does one that splits its operands, whose staged A would otherwise overflow L2. It shapes KC and
+        so the bits, and may not depend on the tile.
         """
         problem = self.problem
+        if self.route.multiplier.splits:
+            return True
         plain = (
             problem.mode in (Mode.FLOAT, Mode.COMPLEX, Mode.INTEGER) and self.route.multiplier.in_registers
         )
@@ -114,7 +118,7 @@ class Blocking:
         elif kernel.arithmetic == "exact" and kernel.method.streams_b and problem.packed:
             longest = _EXACT_DEPTH
         if self.grouped:
-            longest = _GROUPED_ROW // multiplier.b.itemsize
+            longest = (_SPLIT_ROW if multiplier.splits else _GROUPED_ROW) // multiplier.b.itemsize
         one_off = not problem.packed and problem.b.contiguous and problem.sums.is_float
         if one_off and problem.m <= _FEW_ROWS < problem.n // 2:
             # Fetching B dominates, and shallower blocks are wider, so they are read in longer runs.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...core.problem import Placed, Problem
 from ...core.rules import Mode
+from ...core.scope import top
 from ..compiler import jit
 from ..gemm.blocks import BlockProducts
 from ..gemm.complex_numbers import FinishComplex, PackComplex, StageComplex
@@ -24,6 +25,7 @@ from .prefetching import prefetch_style
 from .route import Route, placement_of_a, placement_of_b
 
 _LONGEST_UNROLLED = 32  # values in a row of a filter
+_NARROW = 128  # columns
 
 
 class Generators(NamedTuple):
@@ -78,6 +80,7 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         subtract_zero=problem.mode is Mode.BLOCKS and "a_zero" in problem.terms,
         interleaving=multiplier.a_interleaving,
         split=multiplier.splits,
+        lent_rows=kernel.rows if _lends_a(problem, chosen) else 0,
     )
     b = problem.b
     pack_b = PackB(isa, b.dtype, b.swapped, placement_of_b(b, problem.n), kernel.layout, chosen.column_sums)
@@ -93,6 +96,15 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
         pack_b if chosen.pack_b else None,
         expander if chosen.expand_b else None,
     )
+
+
+def _lends_a(problem: Problem, chosen: Route) -> bool:
+    """A copy is aligned and stays in cache, which repays it only when many columns use it."""
+    a = problem.a
+    if not chosen.multiplier.borrows_a or a.dtype is not chosen.multiplier.a or top(problem.n) > _NARROW:
+        return False
+    even = placement_of_a(problem) == "rows" and len(a.access.rows.axes) == 1 and not problem.routing
+    return even and not (a.swapped or chosen.row_sums)
 
 
 def _for_complex(problem: Problem, kernel: CpuKernel, chosen: Route, multiply: jit.Generator) -> Generators:

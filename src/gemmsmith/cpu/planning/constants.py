@@ -47,7 +47,7 @@ class Costs(NamedTuple):
     gathering_columns: float = 0.5
     gathering_strided: float = 1.2
     gathering_ordered: float = 1.5
-    splitting: float = 0.2
+    splitting: float = 0.4
     quantizing: float = 0.6
 
     # Preparing B: for 32 bytes, a block, and a widened vector.

@@ -106,6 +106,8 @@ class CpuTable:
             return able[0].arithmetic  # whatever the rows, so that a layer's bits do not depend on them
         if all(kernel.arithmetic == able[0].arithmetic for kernel in able):
             return able[0].arithmetic
+        if problem.split:  # each thread splits its own operands, so a gain on one may be a loss on many
+            return min(able, key=lambda kernel: self.estimate(problem, kernel, self.cpu.cores)).arithmetic
         alone = {cast(CpuKernel, kernel): self.estimate(problem, kernel, 1) for kernel in able}
         best = min(alone, key=alone.__getitem__)
         # It may not vary with the threads, so among near rivals it has to suit all of them as well as one.
