@@ -151,12 +151,14 @@ def _resnet50(images: int) -> tuple[Shape, ...]:
 _DECODER_WEIGHTS = ((4096, 4096), (11008, 4096), (4096, 11008), (2048, 2048))
 _MIXTURES = ((768, 2048, Mixture(64, 8)), (3584, 1024, Mixture(8, 2)))
 
+_LAYERS = _parse_all(
+    "1x4096x4096, 1x1536x576, 1x49152x576, 4x3072x1024, 8x2048x2048, 16x384x384, 128x1536x384,"
+    "128x384x1536, 384x3072x768, 512x768x3072, 12544x64x147, 3136x64x576, 784x128x1152, 49x512x4608,"
+    "429x871x923, 1x783x1021, 1000x24x1000"
+)
 SUITES: dict[str, tuple[Shape, ...]] = {
-    "layers": _parse_all(
-        "1x4096x4096, 1x1536x576, 1x49152x576, 4x3072x1024, 8x2048x2048, 16x384x384, 128x1536x384,"
-        "128x384x1536, 384x3072x768, 512x768x3072, 12544x64x147, 3136x64x576, 784x128x1152, 49x512x4608,"
-        "429x871x923, 1x783x1021, 1000x24x1000"
-    ),
+    "layers": _LAYERS,
+    "tall": tuple(shape for shape in _LAYERS if shape.m >= 128),
     "square": tuple(Shape(size, size, size) for size in (8, 32, 64, 256, 1024, 2048, 4096)),
     "batched": _parse_all("96 of 128x128x32, 96 of 128x32x128, 4096 of 8x8x8"),
     "decode": tuple(Shape(m, n, k, rotate=True) for n, k in _DECODER_WEIGHTS for m in (1, 4, 32)),

@@ -21,6 +21,7 @@ class Recipe:
     requantize: bool = False
     quantize_input: str | None = None
     winograd: bool = False
+    fast_math: str | None = None
     elementwise: str | None = None
     """The name of a further operand of each call: a residual or a gate."""
     dense: bool = False
@@ -129,6 +130,12 @@ WORKLOADS: dict[str, Workload] = {
         _FLOAT32,
         (_numpy(_FLOAT32), _torch(_FLOAT32), _onnxruntime(_FLOAT32)),
         targets=(Target(1.0, 0.85), _stretch(1.15, 0.95)),
+    ),
+    "split": Workload(
+        'Packed float32 with fast_math="split"',
+        Recipe(fast_math="split"),
+        (_numpy(_FLOAT32), _torch(_FLOAT32), _onnxruntime(_FLOAT32)),
+        ("tall",),
     ),
     "gelu": Workload(
         "Packed float32 with bias and gelu",

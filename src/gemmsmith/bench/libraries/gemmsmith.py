@@ -30,6 +30,7 @@ class LibraryRunner(Runner):
             "bias": weights.bias,
             "activation": "gelu" if recipe.gelu else None,
             "quantize_input": recipe.quantize_input,
+            "fast_math": recipe.fast_math,
             "kernel": kernel,
         }
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
