@@ -1,127 +1,103 @@
-"""Sentence embeddings from all-MiniLM-L6-v2 in NumPy, with every product done by gemmsmith.
+"""Sentence embeddings from all-MiniLM-L6-v2's ONNX file, with neither torch nor ONNX Runtime.
 
-pip install huggingface_hub tokenizers
+pip install "gemmsmith[onnx]" huggingface_hub tokenizers "dask[distributed]"
 python examples/minilm.py "A cat sits on the mat." "A kitten rests on a rug." "Shares fell today."
+python examples/minilm.py --file sentences.txt --workers 4 --int8 -o embeddings.npy
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import gemmsmith as gs
+from gemmsmith.onnx import InferenceSession
 
-Array = NDArray[Any]
-
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+MODEL = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256
+BATCH = 32
 SENTENCES = ["A cat sits on the mat.", "A kitten rests on a rug.", "Shares fell sharply today."]
 
 
-class LayerNorm:
-    def __init__(self, tensors: dict[str, Array], name: str, epsilon: float) -> None:
-        self.gain, self.offset = tensors[f"{name}.LayerNorm.weight"], tensors[f"{name}.LayerNorm.bias"]
-        self.epsilon = epsilon
-
-    def __call__(self, x: Array) -> Array:
-        x = x - x.mean(-1, keepdims=True)
-        x /= np.sqrt(np.square(x).mean(-1, keepdims=True) + self.epsilon)
-        x *= self.gain
-        x += self.offset
-        return x
-
-
-class Block:
-    def __init__(self, tensors: dict[str, Array], name: str, config: dict[str, Any]) -> None:
-        def linear(*parts: str, activation: str | None = None) -> gs.Gemm:
-            weight = np.concatenate([tensors[f"{name}.{part}.weight"] for part in parts])
-            bias = np.concatenate([tensors[f"{name}.{part}.bias"] for part in parts])
-            return gs.Gemm(weight.T, bias=bias, activation=activation)
-
-        self.heads = config["num_attention_heads"]
-        self.project = linear("attention.self.query", "attention.self.key", "attention.self.value")
-        self.mix = linear("attention.output.dense")
-        self.expand = linear("intermediate.dense", activation=config["hidden_act"])
-        self.contract = linear("output.dense")
-        self.attention_norm = LayerNorm(tensors, f"{name}.attention.output", config["layer_norm_eps"])
-        self.output_norm = LayerNorm(tensors, f"{name}.output", config["layer_norm_eps"])
-
-    def __call__(self, x: Array, padding_penalty: Array) -> Array:
-        sentences, tokens, _ = x.shape
-        # Heads are strided views, which gemmsmith reads and writes in place.
-        projected = self.project(x).reshape(sentences, tokens, 3, self.heads, -1)
-        queries, keys, values = projected.transpose(2, 0, 3, 1, 4)
-        scores = gs.matmul(queries, keys.mT, alpha=queries.shape[-1] ** -0.5, bias=padding_penalty)
-        attention = np.exp(scores - scores.max(-1, keepdims=True))
-        attention /= attention.sum(-1, keepdims=True)
-        context = np.empty_like(x)
-        gs.matmul(attention, values, out=context.reshape(sentences, tokens, self.heads, -1).swapaxes(1, 2))
-
-        # `accumulate` adds each product to the residual stream.
-        x = self.attention_norm(self.mix(context, out=x, accumulate=True))
-        return self.output_norm(self.contract(self.expand(x), out=x, accumulate=True))
-
-
 class Encoder:
-    """A BERT sentence encoder, from a folder or by its name on the Hugging Face Hub."""
+    """A sentence encoder, from a folder or by its name on the Hugging Face Hub. It pickles."""
 
-    def __init__(self, model: str = MODEL) -> None:
-        folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
-        if missing := [name for name in FILES if not (folder / name).is_file()]:
-            raise FileNotFoundError(f"it has no {', '.join(missing)}")
-        config = json.loads((folder / "config.json").read_bytes())
-        if config.get("model_type") != "bert":
-            raise ValueError(f"it is a {config.get('model_type')} model, and this example computes BERT")
-        stored = load_file(folder / "model.safetensors")
-        tensors = {name.removeprefix("bert."): value.astype(np.float32) for name, value in stored.items()}
+    def __init__(self, model: str = MODEL, int8: bool = False) -> None:
+        def path_of(name: str) -> str:
+            return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
 
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.enable_truncation(min(MOST_TOKENS, config["max_position_embeddings"]))
-        self.tokenizer.enable_padding(pad_id=config["pad_token_id"])
-        self.words = tensors["embeddings.word_embeddings.weight"]
-        first_segment = tensors["embeddings.token_type_embeddings.weight"][0]
-        self.positions = tensors["embeddings.position_embeddings.weight"] + first_segment
-        self.norm = LayerNorm(tensors, "embeddings", config["layer_norm_eps"])
-        self.blocks = [
-            Block(tensors, f"encoder.layer.{i}", config) for i in range(config["num_hidden_layers"])
-        ]
+        self.session = InferenceSession(
+            path_of("onnx/model.onnx"),
+            weights="int8" if int8 else None,
+            quantize_input="row" if int8 else None,
+        )
+        self.tokenizer = Tokenizer.from_buffer(Path(path_of("tokenizer.json")).read_bytes())
+        self.tokenizer.enable_truncation(MOST_TOKENS)
+        self.tokenizer.enable_padding()
 
-    def __call__(self, sentences: list[str]) -> Array:
-        """One unit vector per sentence: the mean over its tokens."""
+    def __call__(self, sentences: list[str]) -> NDArray[Any]:
+        """One unit vector for each sentence: the mean over its tokens."""
         encodings = self.tokenizer.encode_batch(sentences)
-        tokens = np.array([encoding.ids for encoding in encodings])
-        present = np.array([encoding.attention_mask for encoding in encodings], np.float32)
-        padding_penalty = (present[:, None, None, :] - 1) * 1e30
-        x = self.norm(self.words[tokens] + self.positions[: tokens.shape[1]])
-        for block in self.blocks:
-            x = block(x, padding_penalty)
-        pooled: Array = gs.matmul(present[:, None, :], x)[:, 0]
-        pooled /= np.sqrt(np.square(pooled).sum(-1, keepdims=True))
-        return pooled
+        ids = np.array([each.ids for each in encodings], np.int64)
+        mask = np.array([each.attention_mask for each in encodings], np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        tokens = self.session.run(None, {each.name: inputs[each.name] for each in self.session.get_inputs()})[
+            0
+        ]
+        sums = gs.matmul(mask[:, None, :].astype(np.float32), tokens)[:, 0]
+        units: NDArray[Any] = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+        return units
+
+
+def embed(encoder: Encoder, sentences: list[str], workers: int = 0) -> NDArray[Any]:
+    """In batches of like lengths, which need little padding; here, or on Dask workers."""
+    order = np.argsort([len(sentence) for sentence in sentences], kind="stable")
+    batches = [[sentences[i] for i in order[start : start + BATCH]] for start in range(0, len(order), BATCH)]
+    parts = on_workers(encoder, batches, workers) if workers else list(map(encoder, batches))
+    return np.concatenate(parts)[np.argsort(order)]
+
+
+def on_workers(encoder: Encoder, batches: list[list[str]], workers: int) -> Any:
+    """Each worker gets the packed model once, and runs one batch at a time on its share of the cores."""
+    from dask.distributed import Client
+
+    share = {"GEMMSMITH_NUM_THREADS": str(max(1, gs.get_num_threads() // workers))}
+    with Client(n_workers=workers, threads_per_worker=1, env=share, dashboard_address=None) as client:
+        [shared] = client.scatter([encoder], broadcast=True, hash=False)
+        return client.gather([client.submit(Encoder.__call__, shared, batch) for batch in batches])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Print the cosine similarities of some sentences.")
+    parser = argparse.ArgumentParser(
+        description="Print the cosines between sentences, or save their vectors."
+    )
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("--file", type=Path, help="read the sentences from here instead, one a line")
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE.npy", help="also save the embeddings")
+    parser.add_argument("--int8", action="store_true", help="multiply in 8 bits")
+    parser.add_argument("--workers", type=int, default=0, help="run on this many local Dask workers")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE.npy", help="save the embeddings")
     arguments = parser.parse_args()
     try:
-        encoder = Encoder(arguments.model)
+        sentences = arguments.sentences
+        if arguments.file:
+            with arguments.file.open(encoding="utf-8-sig") as file:
+                sentences = [line.removesuffix("\n") for line in file]
+        if not sentences:
+            raise ValueError(f"{arguments.file} is empty")
+        encoder = Encoder(arguments.model, arguments.int8)
     except (OSError, ValueError) as error:
-        parser.exit(2, f"cannot load {arguments.model}: {' '.join(str(error).split())}\n")
-    embeddings = encoder(arguments.sentences)
-    for similarities, sentence in zip(gs.matmul(embeddings, embeddings.T), arguments.sentences, strict=True):
-        print(*(f"{similarity:6.3f}" for similarity in similarities), "", sentence)
+        parser.exit(2, f"cannot start: {' '.join(str(error).split())}\n")
+    embeddings = embed(encoder, sentences, arguments.workers)
     if arguments.output:
         np.save(arguments.output, embeddings)
+        return
+    for similarities, sentence in zip(gs.matmul(embeddings, embeddings.T), sentences, strict=True):
+        print(*(f"{similarity:6.3f}" for similarity in similarities), "", sentence)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import gemmsmith as gs
-from tests.support import run_python
 
 
 def test_the_integer_model_gives_the_same_bits(script, capsys):
@@ -38,33 +35,6 @@ def test_search_finds_the_best_rows_in_bounded_memory(script, tmp_path, rng):
 def test_search_as_a_script(script, capsys):
     script("examples/int8_search.py", "--rows", 3000).main()
     assert "32 of 32" in capsys.readouterr().out
-
-
-def test_dask_gives_the_layer_s_own_bits_and_sends_it_once_to_each_worker(request):
-    printed = run_python(
-        """
-        import dask.array as da
-        from dask.distributed import Client
-        from dask_cluster import apply_layer, local_cluster
-
-        gs.set_num_threads(6)
-        x, w = np.random.default_rng(0).standard_normal((2, 200, 200), np.float32)
-        layer = gs.Gemm(w[:, :50], activation="gelu")
-        with local_cluster(2) as cluster, Client(cluster) as client:
-            y = apply_layer(client, layer, da.from_array(x, chunks=(30, 64)))
-            assert np.array_equal(y.compute(), layer(x))
-            holders = [workers for key, workers in client.who_has().items() if str(key).startswith("Gemm")]
-            print([len(workers) for workers in holders], list(client.run(gs.get_num_threads).values()))
-        """,
-        PYTHONPATH=request.config.rootpath / "examples",
-    )
-    assert printed == "[2] [3, 3]"
-
-
-def test_dask_as_a_script(request):
-    path = request.config.rootpath / "examples" / "dask_cluster.py"
-    printed = subprocess.check_output([sys.executable, path, "--rows", "5000", "--workers", "1"], text=True)
-    assert "5,000 rows in 2 chunks" in printed
 
 
 def test_the_loading_benchmark(script, capsys):

@@ -1,13 +1,21 @@
 """The scripts that take a model, on tiny random ones. The exhaustive test downloads the real MiniLM."""
 
 import json
+import os
 import string
+import subprocess
+import sys
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from tests.onnx.families import FirstOutput
+
+NAMES = ["input_ids", "attention_mask"]
 SENTENCES = ["a cat sits on the mat", "shares fell", ""]
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -49,23 +57,47 @@ def printed_similarities(capsys):
     return [[float(word) for word in line.split()[:3]] for line in capsys.readouterr().out.splitlines()]
 
 
-def test_minilm_agrees_with_transformers(script, encoder, tmp_path):
-    script("examples/minilm.py", *SENTENCES, "--model", encoder, "-o", tmp_path / "out.npy").main()
-    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), embeddings_by_transformers(encoder), atol=1e-5)
+@pytest.fixture(scope="module")
+def exported(encoder):
+    """The same folder, with an ONNX file."""
+    model = FirstOutput(transformers.AutoModel.from_pretrained(encoder), NAMES).eval()
+    (path := Path(encoder, "onnx", "model.onnx")).parent.mkdir()
+    axes = {name: {0: "batch", 1: "length"} for name in NAMES}
+    with warnings.catch_warnings(action="ignore"):
+        example = tuple(torch.ones(2, 2, 5, dtype=torch.int64))
+        torch.onnx.export(model, example, path, input_names=NAMES, dynamic_axes=axes, dynamo=False)
+    return encoder
+
+
+def test_minilm_agrees_with_transformers(script, exported, capsys):
+    script("examples/minilm.py", *SENTENCES, "--model", exported).main()
+    actual, expected = printed_similarities(capsys), embeddings_by_transformers(exported)
+    np.testing.assert_allclose(actual, expected @ expected.T, atol=1e-3)
+
+
+def test_minilm_on_dask_workers_without_torch(exported, tmp_path, request):
+    (text := tmp_path / "in.txt").write_text("\n".join(SENTENCES * 20) + "\n", "utf-8-sig", newline="\r\n")
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    arguments = "--model", exported, "--file", text, "--workers", "2", "-o", tmp_path / "out.npy"
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, request.config.rootpath / "examples/minilm.py", *arguments]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True)
+    expected = np.tile(embeddings_by_transformers(exported), (20, 1))
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-5)
 
 
 @pytest.mark.exhaustive
 def test_the_real_minilm_agrees_with_transformers(script):
     example = script("examples/minilm.py")
-    np.testing.assert_allclose(
-        example.Encoder()(SENTENCES), embeddings_by_transformers(example.MODEL), atol=1e-4
-    )
+    expected = embeddings_by_transformers("sentence-transformers/all-MiniLM-L6-v2")
+    np.testing.assert_allclose(example.Encoder()(SENTENCES), expected, atol=1e-4)
+    assert (example.Encoder(int8=True)(SENTENCES) * expected).sum(1).min() > 0.993
 
 
 def test_minilm_names_what_a_folder_lacks(script, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         script("examples/minilm.py", "--model", tmp_path).main()
-    assert "model.safetensors" in capsys.readouterr().err
+    assert "model.onnx" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("options", "tolerance"), [((), 1e-3), (("--int8",), 0.03)])
