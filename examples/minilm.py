@@ -63,8 +63,11 @@ def embed(encoder: Encoder, sentences: list[str], workers: int = 0) -> NDArray[A
 
 def on_workers(encoder: Encoder, batches: list[list[str]], workers: int) -> Any:
     """Each worker gets the packed model once, and runs one batch at a time on its share of the cores."""
+    import dask
     from dask.distributed import Client
 
+    # Otherwise Dask drops the copies of the model from workers that are idle for a moment.
+    dask.config.set({"distributed.scheduler.active-memory-manager.start": False})
     share = {"GEMMSMITH_NUM_THREADS": str(max(1, gs.get_num_threads() // workers))}
     with Client(n_workers=workers, threads_per_worker=1, env=share, dashboard_address=None) as client:
         [shared] = client.scatter([encoder], broadcast=True, hash=False)

@@ -25,7 +25,7 @@ def files(command, rng):
     save_file({f"pooler.dense.{name}": array for name, array in tensors.items()}, "model.safetensors")
     g = Builder()
     model = g.model(
-        g.Gather(g.weight(4, 8), g.input("input_ids", ["batch_size", "sequence_length"], np.int64))
+        g.Gather(g.weight(30, 8), g.input("input_ids", ["batch_size", "sequence_length"], np.int64))
     )
     with open("model.onnx", "wb") as file:
         file.write(model.SerializeToString())

@@ -89,8 +89,13 @@ def hardswish(g, slope=1 / 6, top=None):
 
 @pattern(
     "attention",
-    fires=[{"mask": "add"}, {"mask": "scaled"}, {"mask": "lowest"}, {"mask": "rows"}, {"nan": 0.0}],
+    fires=[
+        *({"mask": kind} for kind in ("add", "scaled", "lowest", "rows")),
+        {"nan": 0.0},
+        {"divisors": (2, 1, 1)},
+    ],
     holds=[
+        {"divisors": "n"},
         {"axis": -2},
         {"kept": "scores"},
         {"kept": "shares"},
@@ -99,9 +104,10 @@ def hardswish(g, slope=1 / 6, top=None):
         {"mask": "wider"},
     ],
 )
-def attention(g, axis=-1, mask=None, kept=None, nan=None):
+def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=()):
     q, k, v = (g.input(name, [1, 2, "n", WIDTH]) for name in "qkv")
-    scores = g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 3.0)
+    divisors = g.Add(g.Abs(g.input("y", ["n"]) if divisors == "n" else g.weight(*divisors)), 2.0)
+    scores = g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), divisors)
     if mask in ("add", "scaled", "wider"):
         scores = g.Add(g.input("mask", [3 if mask == "wider" else 1, 1, 1, "n"]), scores)
         scores = g.Mul(scores, 0.7) if mask == "scaled" else scores

@@ -218,6 +218,9 @@ FAMILIES = {
     ),
     "gpt2": text("GPT2LMHeadModel", vocab_size=VOCABULARY, n_embd=64, n_layer=2, n_head=4, use_cache=False),
     "llama": text("LlamaForCausalLM", **TEXT, num_key_value_heads=2, use_cache=False),
+    "electra": text("ElectraForTokenClassification", **TEXT, embedding_size=32),
+    "squeezebert": text("SqueezeBertModel", **TEXT, embedding_size=64),
+    "roformer": text("RoFormerModel", **TEXT),
     "torch_encoder": text("")._replace(make=TorchEncoder),
     "whisper": library(
         "WhisperModel",
@@ -245,8 +248,11 @@ FAMILIES = {
     "vit": vision("ViTForImageClassification", 32, **PATCHES),
     "clip_vision": vision("CLIPVisionModelWithProjection", 32, **PATCHES, projection_dim=32),
     "siglip": vision("SiglipVisionModel", 32, **PATCHES),
-    "dinov2": vision("Dinov2Model", 48, **PATCHES, layerscale_value=0.5),
+    "dinov2": vision("Dinov2Model", **PATCHES, layerscale_value=0.5),
     "swin": vision("SwinModel", 64, embed_dim=32, depths=[2, 1], num_heads=[2, 4], window_size=4),
+    "swinv2": vision(
+        "Swinv2Model", 64, image_size=64, embed_dim=32, depths=[2, 1], num_heads=[2, 4], window_size=4
+    ),
     "convnext": vision("ConvNextForImageClassification", **STAGES, num_stages=2, layer_scale_init_value=0.5),
     "convnextv2": vision("ConvNextV2ForImageClassification", **STAGES, num_stages=2),
     "efficientnet": vision(
@@ -356,7 +362,7 @@ def halve(source, path):
 
 
 def quantize(family, source, path, how):
-    """`how` is "dynamic", "QOperator" or "QDQ"."""
+    """`how` is "dynamic", "QOperator" or "QDQ". Signed weights have 7 bits, lest ONNX Runtime saturate."""
     from onnxruntime import quantization
 
     class Samples(quantization.CalibrationDataReader):
@@ -370,7 +376,7 @@ def quantize(family, source, path, how):
     else:
         inputs = quantization.QuantType.QInt8 if how == "QDQ" else quantization.QuantType.QUInt8
         form = quantization.QuantFormat[how]
-        quantization.quantize_static(source, path, Samples(), form, per_channel=True, activation_type=inputs)
+        quantization.quantize_static(source, path, Samples(), form, None, True, True, inputs)
     return path
 
 

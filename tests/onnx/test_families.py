@@ -35,7 +35,7 @@ def cases():
 def test_a_family(name, how, tmp_path):
     path, feeds = file_of(name, how, tmp_path), families.feeds_of(FAMILIES[name])
     feeds = feeds[:1] if name == "torch_encoder" and how != "dynamo" else feeds  # its sizes get fixed
-    tolerance = 0.15 if how in QUANTIZED else 0.02 if how == "float16" else 2e-5
+    tolerance = 0.1 if how in QUANTIZED else 0.02 if how == "float16" else 2e-5
     session = check(path, *feeds, judge=by_onnxruntime, tolerance=tolerance)
     if how not in QUANTIZED:
         assert kinds(session, feeds[0]).count("attention") == families.attentions_in(path)

@@ -62,6 +62,17 @@ def test_a_quantized_file_multiplies_bytes(model, how, signed, per_channel, tmp_
     assert products and not any("float" in kernel or "f32" in kernel for kernel in products)
 
 
+@pytest.mark.usual("False")
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamic_quantisation_takes_few_steps(per_channel, tmp_path):
+    def steps(model):
+        session = open_natively(quantized(model, tmp_path / "model.onnx", "dynamic", False, per_channel))
+        return building.kinds(session, batch=2, length=7)
+
+    assert steps(encoder(2)).count("product") <= steps(encoder(1)).count("product") + 2  # q, k and v are one
+    assert steps(convolutional()).count("reduction") <= 2 * 4 + 2  # for each of its layers, and its pooling
+
+
 def byte_image(g, name="x"):
     return g.input(name, ["batch", 4, 6, 6], np.uint8)
 

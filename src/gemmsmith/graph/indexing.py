@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from ..core.dtypes import INT64, NIBBLES, DType
 from ..core.expression import BOOL
-from ..core.sizes import Int
+from ..core.sizes import Int, same
 from .arithmetic import apply, cast, elementwise, is_nan, reduce
-from .ir import OPS, Graph, Node, Op, sizes_of
+from .ir import OPS, Declined, Graph, Node, Op, evaluate, is_one, same_shape, sizes_of
 from .lowering import Lowering, Place
-from .views import axis_of, broadcast_shapes, concat, narrow, order_of, replaced, reshape, transpose
+from .views import axis_of, broadcast_shapes, concat, narrow, order_of, peel, replaced, reshape, transpose
 
 
 def counter(graph: Graph, count: Int, start: Int = 0, step: int = 1, dtype: DType = INT64) -> Node:
@@ -90,6 +90,60 @@ def gather_nd(x: Node, indices: Node, batch_axes: int = 0) -> Node:
     table = reshape(table, table.shape[:stop] + (1,) * (len(outer) - batch_axes) + table.shape[stop:])
     shape = (*outer, *(1,) * (x.rank - stop))
     return lookup(table, [reshape(narrow(indices, len(outer), i, 1), shape) for i in range(count)])
+
+
+def scatter_nd(x: Node, indices: Node, updates: Node) -> Node:
+    """`x` with `updates` at the coordinates in `indices`, which must form a grid, as those of slices do.
+
+    It is a gather: each element looks for the update that lands on it.
+    """
+    *outer, count = indices.shape
+    if count > x.rank or updates.shape != (*outer, *x.shape[int(count) :]):
+        raise ValueError(f"indices {indices.shape} and updates {updates.shape} do not fit data {x.shape}")
+    if 0 in updates.shape:
+        return x
+    lines = [_line_of(narrow(indices, len(outer), axis, 1)) for axis in range(count)]
+    along = [axis for _, axis in lines if axis is not None]
+    if along != sorted(set(along)) or not all(is_one(n) or axis in along for axis, n in enumerate(outer)):
+        raise Declined("its indices do not form a grid")
+    updates = reshape(updates, (*(line.shape[0] for line, _ in lines), *x.shape[len(lines) :]))
+    lands = x.graph.constant(True)
+    for axis, (line, _) in enumerate(lines):
+        size = x.shape[axis]
+        if _counts_to(line, size):
+            continue
+        places = gather(counter(x.graph, size), line, 0)  # checked, and counted from the start
+        hits = apply("eq", reshape(counter(x.graph, size), (size, 1)), places)
+        sources = reshape(reduce("reduce_max", apply("select", hits, positions(line, 0), -1), [1]), (size,))
+        if not is_one(updates.shape[axis]):
+            updates = gather(updates, apply("max", sources, 0), axis)
+        lands = apply("and", lands, reshape(apply("lt", -1, sources), replaced((1,) * x.rank, axis, size)))
+    return apply("select", lands, updates, x)
+
+
+def _line_of(coordinates: Node) -> tuple[Node, int | None]:
+    """One coordinate of a grid, which is repeated along all axes but one: its values, and that axis."""
+    source, _ = peel(coordinates, ("reshape",))
+    long = [axis for axis, size in enumerate(coordinates.shape) if not is_one(size)]
+    if coordinates.constant:
+        values = evaluate(coordinates)
+        long = [axis for axis in long if np.diff(values, axis=axis).any()]
+    elif source.op == "expand" and same_shape(source.shape[: coordinates.rank - 1], coordinates.shape[:-1]):
+        long = [axis for axis in long if not is_one(source.inputs[0].shape[axis])]
+        coordinates = source.inputs[0]
+    if len(long) > 1:
+        raise Declined("its indices do not form a grid")
+    for axis in set(range(coordinates.rank)).difference(long):
+        coordinates = narrow(coordinates, axis, 0, 1)
+    return reshape(coordinates, (coordinates.shape[long[0]] if long else 1,)), long[0] if long else None
+
+
+def _counts_to(line: Node, size: Int) -> bool:
+    if not same(line.shape[0], size):
+        return False
+    if line.constant:
+        return np.array_equal(evaluate(line), np.arange(size))
+    return line.op == "counter" and same_shape(tuple(line.attributes.values()), (0, 1))
 
 
 def arg_extreme(op: str, x: Node, axis: int, last: bool = False) -> Node:

@@ -103,12 +103,8 @@ def convolve(
     geometry = geometry._replace(winograd=x.graph.settings.winograd)
     window = geometry.window(x.shape[1:3])
     if "a_zero" in operands and not operands["a_zero"].constant:  # the kernels' own padding is a constant
-        reach = [
-            (window.output[i] - 1) * window.stride[i] + (window.taps[i] - 1) * window.dilation[i] + 1
-            for i in (0, 1)
-        ]
-        amounts = [(window.before[i], max(reach[i] - window.before[i] - x.shape[1 + i], 0)) for i in (0, 1)]
-        x = pad(x, [(0, 0), *amounts, (0, 0)], value=cast(operands["a_zero"], x.dtype))
+        assert geometry.padding is not None
+        x = pad(x, [(0, 0), *geometry.padding, (0, 0)], value=cast(operands["a_zero"], x.dtype))
         geometry = geometry._replace(padding=((0, 0), (0, 0)))
     shape = (x.shape[0], *window.output, filters)
     return x.graph.add(

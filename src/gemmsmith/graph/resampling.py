@@ -6,64 +6,63 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from ..core.dtypes import FLOAT64, INT64
+from ..core.sizes import Int
+from .arithmetic import apply, cast, number, widened
+from .composites import clamp
+from .indexing import counter, gather
+from .ir import Declined, Graph, Node
+from .views import replaced, reshape
 
-from .arithmetic import apply, cast, widened
-from .indexing import gather
-from .ir import Declined, Node
-from .views import replaced
-
-_NEAREST: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+_NEAREST: dict[str, Callable[[Node], Node]] = {
+    "floor": partial(apply, "floor"),
+    "ceil": partial(apply, "ceil"),
+    "round_prefer_floor": lambda x: apply("ceil", apply("sub", x, 0.5)),
+    "round_prefer_ceil": lambda x: apply("floor", apply("add", x, 0.5)),
 }
 
 
 def resample(
     x: Node,
     axis: int,
-    size: int,
+    size: Int,
     mode: str,
     coordinates: str,
     scale: float | None = None,
     cubic: float = -0.75,
 ) -> Node:
-    """The words are those of `Resizing`, and `mode` may be "cubic" too. It fixes the sizes."""
-    old = int(x.shape[axis])
-    positions = _positions(old, size, coordinates, scale or size / max(old, 1))
+    """The words are those of `Resizing`, and `mode` may be "cubic" too."""
+    positions = _positions(x.graph, x.shape[axis], size, coordinates, scale)
 
-    def taken(indices: NDArray[Any]) -> Node:
-        return gather(x, x.graph.constant(np.clip(indices, 0, max(old - 1, 0)).astype(np.int64)), axis)
+    def taken(indices: Node) -> Node:
+        return gather(x, clamp(cast(indices, INT64), 0, x.shape[axis] - 1), axis)
 
     if mode in _NEAREST:
         return taken(_NEAREST[mode](positions))
     if not x.dtype.is_float:
         raise Declined(f"{x.dtype} is not interpolated")
+    # Each tap's weight is a polynomial in its distance, highest power first.
+    near, far = (cubic + 2, -cubic - 3, 0, 1), (cubic, -5 * cubic, 8 * cubic, -4 * cubic)
+    taps: Any = {"linear": {0: (-1, 1), 1: (-1, 1)}, "cubic": {-1: far, 0: near, 1: near, 2: far}}[mode]
     terms = []
-    for tap in {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
-        indices = np.floor(positions) + tap
-        d = abs(indices - positions)
-        near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, ((d - 5) * d + 8) * d * cubic - 4 * cubic
-        weights = 1 - d if mode == "linear" else np.where(d <= 1, near, far)
-        values = widened(taken(indices))
-        terms.append(
-            apply(
-                "mul",
-                values,
-                x.graph.constant(weights.reshape(replaced((1,) * x.rank, axis, size)), values.dtype),
-            )
-        )
+    for tap, (weights, *coefficients) in taps.items():
+        indices = apply("add", apply("floor", positions), tap)
+        distances, values = apply("abs", apply("sub", indices, positions)), widened(taken(indices))
+        for coefficient in coefficients:
+            weights = apply("add", apply("mul", distances, weights), coefficient)
+        weights = reshape(cast(weights, values.dtype), replaced((1,) * x.rank, axis, size))
+        terms.append(apply("mul", values, weights))
     return cast(reduce(partial(apply, "add"), terms), x.dtype)
 
 
-def _positions(old: int, new: int, coordinates: str, scale: float) -> NDArray[Any]:
+def _positions(graph: Graph, old: Int, new: Int, coordinates: str, scale: float | None) -> Node:
     """Where each new element lies among the old."""
-    index = np.arange(new, dtype=np.float64)
+    index = cast(counter(graph, new), FLOAT64)
+    factor = scale or apply("div", number(new, FLOAT64, graph), old)
     if coordinates == "asymmetric":
-        return index / scale
-    if new == 1 and coordinates != "half_pixel":
+        return apply("div", index, factor)
+    if coordinates != "half_pixel" and new == 1:
         return index
-    return index * (old - 1) / (new - 1) if coordinates == "align_corners" else (index + 0.5) / scale - 0.5
+    if coordinates == "align_corners":
+        return apply("div", apply("mul", index, old - 1), new - 1)
+    return apply("sub", apply("div", apply("add", index, 0.5), factor), 0.5)

@@ -170,6 +170,15 @@ def narrow(x: Node, axis: int, start: Int, count: Int, step: int = 1) -> Node:
     if order := order_of(x):
         return transpose(narrow(x.inputs[0], order[axis], start, count, step), order)
     shape = replaced(x.shape, axis, count)
+    if x.op == "counter":
+        first, gap = x.attributes.values()
+        return x.graph.add("counter", (), shape, x.dtype, start=first + start * gap, step=gap * step)
+    if x.op == "concat" and x.attributes["axis"] == axis and step == 1 and len(x.inputs) <= _MOST_VIEWS:
+        offset = 0
+        for part in x.inputs:
+            if same(start, offset) and same(count, part.shape[axis]):
+                return part
+            offset += part.shape[axis]
     if x.op == "expand" and is_one(x.inputs[0].shape[axis]):
         return expand(x.inputs[0], shape)
     return x.graph.add("slice", [x], shape, x.dtype, axis=axis, start=start, step=step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +35,9 @@ class Weights:
         self._arrays: dict[str, NDArray[Any]] = {}
         self._recipes: dict[str, _Recipe] = {}
         self._packed: dict[Hashable, Packed] = {}
-        self._folded: dict[Hashable, NDArray[Any]] = {}
-        self._forms: dict[str, list[Hashable]] = {}  # the keys of all that has been made from each array
+        # Programs keep these alive. Some are made for one size alone, and must go with its programs.
+        self._folded: WeakValueDictionary[Hashable, NDArray[Any]] = WeakValueDictionary()
+        self._forms: dict[str, set[Hashable]] = {}  # the keys of all that has been made from each array
 
     def __contains__(self, name: str) -> bool:
         return name in self._descriptions
@@ -58,7 +60,7 @@ class Weights:
     def _note(self, node: Node, key: Hashable) -> None:
         for source in ancestors([node], lambda _: True):
             if source.op == "constant" and "name" in source.attributes:
-                self._forms.setdefault(source.attributes["name"], []).append(key)
+                self._forms.setdefault(source.attributes["name"], set()).add(key)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         return self._descriptions[name]
@@ -79,11 +81,12 @@ class Weights:
 
     def folded(self, node: Node) -> NDArray[Any]:
         """A constant node's values for steps to read: dense, except along axes that are broadcast."""
-        if node.key not in self._folded:
+        if (folded := self._folded.get(node.key)) is None:
             values = evaluate(node)
-            self._folded[node.key] = np.broadcast_to(np.asarray(compact(values), order="C"), values.shape)
+            folded = np.broadcast_to(np.asarray(compact(values), order="C"), values.shape)
+            self._folded[node.key] = folded
             self._note(node, node.key)
-        return self._folded[node.key]
+        return folded
 
     def packed(
         self, node: Node, form: Hashable, pack: Callable[[], Packed], parts: Mapping[Node, str] | None = None
@@ -109,7 +112,10 @@ class Weights:
             self._arrays.pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_folded": {}}
+        return {**vars(self), "_folded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _folded=WeakValueDictionary())
 
 
 def _recipes(start: Node, steps: _Recipe) -> Iterator[tuple[str, _Recipe]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import onnx
@@ -17,22 +17,23 @@ def has_body(node: FileNode) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
-def read(graph: Graph, node: FileNode, operands: list[Any]) -> dict[str, Node]:
-    """Its outputs, by name. Raises `Declined` if it has no native steps."""
+def read(graph: Graph, node: FileNode, operands: list[Any], unused: Container[str] = ()) -> dict[str, Node]:
+    """Its outputs, by name. Raises `Declined` unless it has native steps for all but the `unused` ones."""
     try:
         if (operator := operator_for(node)) is None:
             raise Declined("it has no native step")
         made = operator.read(Context(graph, node), *operands, **node.attributes)
-        return _named(node, [made] if isinstance(made, Node) else list(made))
+        return _named(node, [made] if isinstance(made, Node) else list(made), unused)
     except Declined:
         if not has_body(node):
             raise
-    return _named(node, _read_body(graph, node, operands))
+    return _named(node, _read_body(graph, node, operands), unused)
 
 
-def _named(node: FileNode, results: list[Any]) -> dict[str, Node]:
+def _named(node: FileNode, results: list[Any], unused: Container[str]) -> dict[str, Node]:
     results = results + [None] * (len(node.outputs) - len(results))
-    outputs = {name: result for name, result in zip(node.outputs, results, strict=False) if name}
+    pairs = zip(node.outputs, results, strict=False)
+    outputs = {name: result for name, result in pairs if name and name not in unused}
     if None in outputs.values():
         raise Declined("one of its outputs has no native step")
     return outputs

@@ -62,6 +62,7 @@ class NativeStage:
         self.inputs = [name for name in read if name not in file.weights and name not in fixed]
         self.fixed = [name for name in read if name in fixed]
         self.releases = False
+        self._unused = made.difference(outputs, *(node.inputs for node in nodes))
         self._weights = [name for name in read if name in file.weights]
         self._models = PlanCache(_MODELS_KEPT)
 
@@ -110,7 +111,7 @@ class NativeStage:
 
     def _read_node(self, graph: Graph, node: FileNode, operands: list[Any]) -> Iterable[tuple[str, Node]]:
         try:
-            return read(graph, node, operands).items()
+            return read(graph, node, operands, self._unused).items()
         except Declined:
             if _is_random(node) or not all(each is None or each.static for each in operands):
                 raise

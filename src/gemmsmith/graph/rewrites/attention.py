@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...core.dtypes import FLOAT32, FLOATS
 from ..arithmetic import apply, cast
 from ..attention import attend
-from ..ir import Node, Shape, number_of, same_shape
+from ..ir import Node, Shape, is_one, number_of, same_shape
 from ..products import Form
 from ..views import expand, peel, reshape, swap_last
 from .activations import scaled, scaled_once
@@ -53,11 +53,18 @@ def _way_to_product(node: Node, depth: int = _DEEPEST) -> list[_Change] | None:
         choices = [_Change(node, step[1], step[0])]
     elif _keeps_matrices(node):
         choices = [_Change(node, node.inputs[0])]
-    elif node.op in ("add", "select"):
-        pairs = node.inputs[-2:], node.inputs[:-3:-1]
+    elif node.op in ("mul", "div"):  # by one factor for each head or query, which can scale the queries
+        pairs = (node.inputs, node.inputs[::-1])[: 1 + (node.op == "mul")]
         choices = [
             _Change(node, inner)
             for inner, other in pairs
+            if same_shape(inner.shape, node.shape) and all(map(is_one, other.shape[-1:]))
+        ]
+        choices = [each for each in choices if each.inner.used_once and _is_plain_product(each.inner)]
+    elif node.op in ("add", "select"):
+        choices = [
+            _Change(node, inner)
+            for inner, other in (node.inputs[-2:], node.inputs[:-3:-1])
             if same_shape(inner.shape, node.shape) and (node.op == "add" or _swamps(other))
         ]
     else:
@@ -120,6 +127,8 @@ def attention(node: Node) -> Node | None:
         return None
     scores = way[0].inner if way else softmax.inputs[0]
     (q_factor, q), (k_factor, k) = map(_unscaled, scores.inputs)
+    if way and (first := way[0].node).op in ("mul", "div") and not scaled_once(first):
+        q = apply(first.op, q, first.inputs[first.inputs[0] is scores])
     if any(type(depth) is not int for depth in (q.shape[-1], node.shape[-1])):  # kernels are made for a depth
         return None
     # Some exporters fold the heads into the batch for the products, which would take a copy.

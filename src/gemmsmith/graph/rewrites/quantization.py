@@ -88,6 +88,7 @@ def scaled_sums(node: Node) -> Node | None:
         product = real_sums(sums) if sums.op == "cast" and sums.used_once else None
         if product is None or not same_shape(product.shape, node.shape):
             continue
+        scales = peel(scales, ("reshape",))[0] if scales.is_scalar else scales
         factors = scales.inputs if scales.op == "mul" and not scales.constant else (scales,)
         of_a = [factor for factor in factors if factor.is_scalar and not factor.constant]
         of_b = [row for factor in factors if (row := constant_row(factor, product)) is not None]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import BYTES, FLOATS, DType
+from ...core.dtypes import BYTES, FLOAT32, FLOATS, DType
 from ...core.sizes import Int, ceil_div
 from ...graph import images
-from ...graph.arithmetic import apply, mean, reduce
+from ...graph.arithmetic import apply, cast, mean, reduce
+from ...graph.composites import clamp
 from ...graph.images import Pair, channels_first, channels_last, pair
 from ...graph.ir import Declined, Node, evaluate, sizes_of
 from ...graph.resampling import resample
@@ -177,15 +178,18 @@ def _resize(
         shape[axis] = value if sizes else _scaled(shape[axis], value)
     rounding: Any = nearest_mode if mode == "nearest" else mode
     changed = [axis for axis in range(x.rank) if factors[axis] != 1 or shape[axis] != x.shape[axis]]
+    dtype, interpolates_bytes = x.dtype, x.dtype in BYTES and mode != "nearest"
+    x = cast(x, FLOAT32) if interpolates_bytes else x
     is_image = x.rank in (3, 4) and min(changed, default=2) >= 2 and not x.static
-    if is_image and mode != "cubic" and x.dtype in FLOATS | (BYTES if mode == "nearest" else FLOATS):
+    if is_image and mode != "cubic" and x.dtype in FLOATS | BYTES:
         how = Resizing(rounding, coordinates, None if sizes else pair(factors[2:]))
-        return channels_first(resize(channels_last(x), how, pair(shape[2:])), x.rank)
-    for axis in changed:
-        x = resample(
-            x, axis, int(shape[axis]), rounding, coordinates, None if sizes else factors[axis], cubic_coeff_a
-        )
-    return x
+        x = channels_first(resize(channels_last(x), how, pair(shape[2:])), x.rank)
+    else:
+        for axis in changed:
+            x = resample(
+                x, axis, shape[axis], rounding, coordinates, None if sizes else factors[axis], cubic_coeff_a
+            )
+    return cast(clamp(apply("round", x), dtype.lowest, dtype.highest), dtype) if interpolates_bytes else x
 
 
 def _scaled(size: Int, scale: float) -> Int:

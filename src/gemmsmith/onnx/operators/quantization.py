@@ -14,7 +14,7 @@ from ...graph.composites import clamp, dequantize, quantize
 from ...graph.indexing import counter, gather
 from ...graph.ir import Node
 from ...graph.products import matmul
-from ...graph.views import axis_of, concat, inverse, replaced, reshape, transpose
+from ...graph.views import axis_of, concat, inverse, peel, replaced, reshape, transpose
 from .arithmetic import softmax_of
 from .images import CONV_ATTRIBUTES, convolution, pooling
 from .products import gemm
@@ -76,10 +76,15 @@ def _dequantize(
 
 @reads("DynamicQuantizeLinear")
 def _dynamic_quantize(_: Context, x: Node) -> tuple[Node, Node, Node]:
+    source = peel(x, ("reshape", "transpose"))[0]  # which has the same extremes, and rows that lie whole
+    source = x if source.op == "attention" else source  # whose rows are short
+
     def extreme(name: str) -> Node:
         """Of each row first, in the step that makes the rows."""
-        rows = reduce(f"reduce_{name}", x, range(x.rank)[-1:])
-        return apply(name, reduce(f"reduce_{name}", reshape(rows, (math.prod(rows.shape),)), [0]), 0)
+        rows = reduce(f"reduce_{name}", source, range(source.rank)[-1:])
+        # `reduce` would move in front of the reshape, and take a step for each axis.
+        flat = reshape(rows, (math.prod(rows.shape),))
+        return apply(name, x.graph.add(f"reduce_{name}", [flat], (1,), x.dtype, axis=0), 0)
 
     low, high = extreme("min"), extreme("max")
     scale = apply("select", apply("eq", low, high), 1, apply("div", apply("sub", high, low), 255))

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import INT64
 from ...core.sizes import Int, ceil_div
 from ...graph import views
 from ...graph.arithmetic import apply, cast, widened
 from ...graph.composites import pad
-from ...graph.indexing import counter, gather, gather_elements, gather_nd, triangle
-from ...graph.ir import Node, sizes_of
+from ...graph.indexing import counter, gather, gather_elements, gather_nd, scatter_nd, triangle
+from ...graph.ir import Declined, Node, sizes_of
 from ...graph.views import axis_of, concat, expand, reshape, take_slice, transpose
 from .table import Context, axes_of, listed, padded, reads
 
@@ -168,6 +169,23 @@ def _gather_elements(_: Context, x: Node, indices: Node, *, axis: int = 0) -> No
 @reads("GatherND")
 def _gather_nd(_: Context, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
     return gather_nd(x, indices, batch_dims)
+
+
+@reads("ScatterND")
+def _scatter_nd(_: Context, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
+    if reduction != "none":
+        raise Declined("it combines its updates")
+    return scatter_nd(x, indices, updates)
+
+
+@reads("OneHot", constants=[1])
+def _one_hot(context: Context, x: Node, given: Node, values: Node, *, axis: int = -1) -> Node:
+    (depth,), axis = sizes_of(cast(given, INT64)), axis_of(axis, x.rank + 1)
+    x = reshape(cast(x, INT64), (*x.shape[:axis], 1, *x.shape[axis:]))
+    x = apply("select", apply("lt", x, 0), apply("add", x, depth), x)
+    places = reshape(counter(context.graph, depth), (depth, *(1,) * (x.rank - 1 - axis)))
+    off, on = views.split(values, 0, [1, 1])
+    return apply("select", apply("eq", x, places), on, off)
 
 
 @reads("Trilu")
