@@ -47,6 +47,12 @@ def test_an_empty_product_gets_a_kernel_where_arithmetics_compete(name, empty):
     assert chosen(name, b="int4", b_scale="block", **sizes) in table_of(name).kernels()
 
 
+@pytest.mark.parametrize(("m", "family"), [(1, "avx512vnni_gemv"), (256, "amx_interleaved")])
+def test_weights_in_blocks_take_the_matrix_unit_for_many_rows(m, family):
+    blocks = {"b": "int4", "b_scale": "block", "quantize_input": "block"}
+    assert chosen("sapphirerapids", entry="layer", m=m, n=2048, k=2048, **blocks).name.startswith(family)
+
+
 def test_an_a_beyond_a_near_l3_is_staged():
     assert chosen("znver3", entry="layer", m=4096, n=512, k=4096).method.name == "interleaved"
 
