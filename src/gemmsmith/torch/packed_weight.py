@@ -298,6 +298,12 @@ def _opened(value: Any, weights: list[PackedWeight]) -> Any:
 
 
 def _on_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():  # it cannot trace the unpacking, so the graph breaks here
+        return _untraced(func, args, kwargs)
+    return _call_on_plain(func, args, kwargs)
+
+
+def _call_on_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     weights: list[PackedWeight] = []
     result = func(*_opened(tuple(args), weights), **_opened(kwargs, weights))
     for weight in weights:
@@ -306,3 +312,6 @@ def _on_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         if weight._unpackings <= _PASSING_READS:
             weight.release()
     return result
+
+
+_untraced: Any = torch._disable_dynamo(_call_on_plain)  # the public form would import Dynamo at once

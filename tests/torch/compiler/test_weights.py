@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
+import gemmsmith as gs
 from gemmsmith.graph.settings import Settings
 from gemmsmith.torch import accelerate
 from gemmsmith.torch.compiler.weights import store_for
@@ -159,3 +160,18 @@ def test_an_accelerated_model_keeps_its_packed_weights(counts):
     counts.clear()
     assert relative_error(compiled(model, fullgraph=True)(x), eager(x)) < 1e-5
     assert (counts["calls"], counts["packings"]) == (1, 0) and model[4].weight.plain is None
+
+
+@pytest.mark.exhaustive
+def test_compiled_code_may_read_an_accelerated_weight():
+    eager, x = nn.Linear(8, 8).eval(), torch.randn(3, 4)
+    fast = compiled(lambda layer: F.linear(x + 1, layer.weight[:, :4]))
+    for _ in range(4):
+        assert_close(fast(accelerate(copy.deepcopy(eager))), F.linear(x + 1, eager.weight[:, :4]))
+
+
+@pytest.mark.exhaustive
+def test_compiled_code_may_call_gemmsmith():
+    x, w = torch.randn(3, 8), torch.randn(8, 8)
+    layer = gs.Gemm(w)
+    assert_close(compiled(lambda x: gs.matmul(layer(x + 1), w) * 2)(x), (x + 1) @ w @ w * 2)

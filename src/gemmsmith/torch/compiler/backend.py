@@ -8,6 +8,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import Tensor, fx
 from torch._decomp import get_decompositions
+from torch._dynamo import trace_rules
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +19,10 @@ from gemmsmith.torch.compiler.names import paths_of
 from gemmsmith.torch.compiler.operators import DECOMPOSED
 
 _OPTIONS = tuple(inspect.signature(Settings.read).parameters)
+
+# Dynamo would trace the NumPy inside a call of `gs.matmul` or of a layer, and fail. Let the graph break.
+for _package in ("core", "operators", "cpu", "cuda", "opencl", "tuning"):
+    trace_rules.add(f"gemmsmith.{_package}")
 
 
 def backend(
