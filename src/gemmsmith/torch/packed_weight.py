@@ -314,4 +314,5 @@ def _call_on_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     return result
 
 
-_untraced: Any = torch._disable_dynamo(_call_on_plain)  # the public form would import Dynamo at once
+# The public form would import Dynamo at once.
+_untraced: Any = torch._disable_dynamo(_call_on_plain)  # type: ignore[attr-defined]
