@@ -4,7 +4,9 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import cpu
+from gemmsmith.cpu.compiler.isa import Isa
 from gemmsmith.cpu.isa import amx_blocks
+from gemmsmith.cpu.isa.x86 import X86
 from gemmsmith.verify import Case, check, legal
 from tests.cpu.attention import emulated_amx
 
@@ -17,6 +19,7 @@ FORMATS = [
 @pytest.mark.parametrize("name", FORMATS)
 def test_under_emulation(name, monkeypatch):
     emulated = emulated_amx.backend(monkeypatch, amx_blocks.kernels)
+    monkeypatch.setattr(X86, "look_up_bytes", Isa.look_up_bytes)  # this CPU may have no 64-byte shuffle
     monkeypatch.setattr(cpu, "backend", lambda *_: emulated)
     kernel = next(
         k.name for k in gs.kernels() if k.name.startswith(f"amx_interleaved_q8s{8 if name == 'Q8_0' else 4}")
