@@ -157,7 +157,7 @@ def is_row(node: Node, length: Int) -> bool:
 
 def _counts_up(x: Node) -> bool:
     source, _ = peel(x)
-    return source.op == "counter" and same(source.attributes["start"], 0) and source.attributes["step"] > 0
+    return source.op == "counter" and source.attributes["step"] > 0 and source.attributes["start"] >= 0
 
 
 def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:

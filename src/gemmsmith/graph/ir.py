@@ -115,8 +115,9 @@ class Node:
 class Graph:
     """Readers build one inside a `Scope`, with the functions of the other modules here."""
 
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.weights, self.settings = weights, settings
+    def __init__(self, weights: Weights, settings: Settings, releases: bool = False) -> None:
+        """If it `releases`, an array that has been packed goes as soon as nothing else needs it."""
+        self.weights, self.settings, self._releases = weights, settings, releases
         self.source: tuple[str, ...] = ()  # the names that new nodes get
         self.inputs: list[Node] = []
         self.known: dict[Hashable, Node] = {}  # so that what is asked for twice is computed once
@@ -223,6 +224,8 @@ class Graph:
         while dead:
             node = dead.pop()
             names += () if node.constant else reversed(node.names)
+            if self._releases and node.op == "constant":
+                self.weights.drop(node.attributes.get("name"))
             for each in dict.fromkeys(node.inputs):
                 del each.users[node]
                 dead += [] if each.users else [each]

@@ -61,7 +61,7 @@ class _Reading:
             for index, pair in enumerate(zip(model.inputs, shapes, strict=True))
         ]
         while True:
-            graph, scope = Graph(model.weights, model.settings), Scope()
+            graph, scope = Graph(model.weights, model.settings, model.releases), Scope()
             for name, sample in samples.items():
                 scope.assume(name, sample, 1, LARGEST_SIZE)
             with scope.active():
@@ -194,7 +194,7 @@ class Model:
     ) -> None:
         """If it `releases`, `weights` drops what has been packed."""
         self.read, self.inputs, self.weights, self.settings = read, inputs, weights, settings
-        self._releases = releases
+        self.releases = releases
         self._readings: tuple[_Reading, ...] = ()
         self._programs = PlanCache(_CLASSES_KEPT)
         self._arena = Arena()
@@ -210,7 +210,7 @@ class Model:
                 return found  # another thread has just read it
             reading = _Reading(self, shapes)
             self._readings = (reading, *self._readings[: _GRAPHS_KEPT - 1])
-            if self._releases:
+            if self.releases:
                 self.weights.release(node for node in reading.graph.order() if node.constant)
         return reading
 

@@ -109,6 +109,11 @@ class Weights:
         sources = ancestors(list(needed), lambda node: True)
         kept = {node.attributes.get("name") for node in sources if node.op == "constant"}
         for name in self._recipes.keys() - kept:
+            self.drop(name)
+
+    def drop(self, name: str | None) -> None:
+        """Drop one array, if it has been packed."""
+        if name in self._recipes:
             self._arrays.pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:

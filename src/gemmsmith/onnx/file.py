@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..core.errors import UnsupportedError
 from ..graph.weights import Weights
 from .metadata import ModelMetadata, NodeArg
+from .skimming import skim
 from .tensors import read_sparse, read_tensor
 
 MOST_NODES = 1_000_000  # with local functions written out
@@ -140,7 +141,7 @@ def _parse(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         model = (
             source
             if isinstance(source, onnx.ModelProto)
-            else onnx.load_model_from_string(path.read_bytes() if path else bytes(source))
+            else onnx.load_model_from_string(skim(path) if path else bytes(source))
         )
     except DecodeError as error:
         raise ValueError(f"{what} is damaged, or is not an ONNX model: {error}") from None

@@ -95,15 +95,12 @@ def _huge_pages(size: int) -> mmap.mmap:
         raise MemoryError(f"packed weights of {size:,} bytes are too large to allocate") from None
 
 
-def copy_in_own_pages(values: NDArray[Any]) -> NDArray[Any]:
-    """If it is large, a copy that the system gets back when it is freed, as it might not from the heap."""
-    if values.nbytes < _WORTH_OWN_PAGES or values.dtype.hasobject:
-        return values
-    copy: NDArray[Any] = np.ndarray(
-        values.shape, values.dtype, mmap.mmap(-1, values.nbytes, access=mmap.ACCESS_COPY)
-    )
-    copy[...] = values
-    return copy
+def in_own_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As `np.empty`. The system gets a large one back when it is freed, as it might not from the heap."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_OWN_PAGES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 class _Slab:
