@@ -24,7 +24,7 @@ from .scope import current_scope, top
 from .terms import ELEMENTWISE, make_terms
 
 _FEW_COLUMNS = 8
-_LEAST_SYMMETRIC = 32  # in each size
+_SYMMETRIC_DEPTH, _SYMMETRIC_ROW = 64, 4096  # the least real multiplications for an element, and for a row
 _PLAIN_MODES = (Mode.FLOAT, Mode.INTEGER, Mode.COMPLEX)  # no scale or zero point belongs to one operand
 
 
@@ -235,7 +235,13 @@ def with_symmetry(problem: Problem) -> Problem:
     a, b, scope = problem.a, problem.b, current_scope()
     if problem.packed or problem.terms or problem.epilogue.accumulate or problem.mode not in _PLAIN_MODES:
         return problem
-    if min(top(problem.m), top(problem.n), top(problem.k)) <= _LEAST_SYMMETRIC or a.stored != b.stored:
+    side, depth = min(top(problem.m), top(problem.n)), top(problem.k) * problem.sums.parts**2
+    if (
+        side <= _FEW_COLUMNS
+        or depth < _SYMMETRIC_DEPTH
+        or side * depth < _SYMMETRIC_ROW
+        or a.stored != b.stored
+    ):
         return problem
     alike = (
         scope.address("a") == scope.address("b")  # first, so that other products need no further guard

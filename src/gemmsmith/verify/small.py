@@ -35,6 +35,7 @@ _OUTER_PRODUCTS: list[Changes] = [
     {"m": 67, "n": 70, "k": 1, "batch": "b"},
     {"m": 1, "n": 200, "k": 37, "b_layout": "strided"},
     {"m": 70, "n": 9, "k": 2100, "a_layout": "transposed", "b_layout": "reversed", "values": "whole"},
+    {"symmetric": True, "m": 37, "k": 9001, "a_layout": "transposed", "values": "whole"},
     {"m": 6, "n": 7, "k": 9, "view": "a", "a_layout": "padded", "out_layout": "transposed"},
 ]
 _DOT_PRODUCTS: list[Changes] = [
@@ -45,6 +46,7 @@ _DOT_PRODUCTS: list[Changes] = [
     {"m": 3, "n": 2, "k": 4, **_MANY},
     {"m": 4, "n": 9, "k": 9001, "batch": "both", "values": "whole"},
     {"m": 9, "n": 6, "k": 1027, "b_layout": "dense", "batch": "both"},  # B is gathered
+    {"symmetric": True, "m": 19, "k": 300, "batch": "both", "out_layout": "transposed"},
     {"m": 1, "n": 35, "k": 15, "a_layout": "swapped", "out_layout": "swapped"},
 ]
 

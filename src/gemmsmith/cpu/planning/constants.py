@@ -54,6 +54,8 @@ class Costs(NamedTuple):
     packing_rows: float = 3.5
     packing_columns: float = 4.5
     packing_strided: float = 14.0
+    ragged_column: float = 6  # the end of a contiguous column
+    unmasked_column: float = 40  # the same, where it is read an element at a time
     packed_block: float = 100
     expanded_vector: float = 2.2
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from ...core.problem import Problem
+from ...core.scope import top
 from ...core.sizes import ceil_div, round_up
 from ..host.machine import Cpu
 from ..host.memory import CACHE_LINE, PAGE
@@ -16,6 +17,7 @@ from .constants import COSTS, Costs
 from .route import placement_of_a, placement_of_b
 
 CLOCK = 3e9
+_TRIANGLE = 0.65  # over a half, since both operands are still read in full
 
 _FEW_ROWS, _DECODED_ROWS = 64, 8
 _SHALLOW = 192  # a longer K hides `Costs.shared_row`
@@ -32,6 +34,11 @@ def byte_rate(cpu: Cpu, size: float, threads: int) -> float:
 
 def _memory_rate(costs: Costs, threads: int) -> float:
     return min(costs.memory_rate, costs.shared_memory_rate / threads)
+
+
+def needed_share(problem: Problem, tile: int) -> float:
+    """Of the whole product's time, for a symmetric result. `tile` is a tile's rows plus its columns."""
+    return min(1.0, _TRIANGLE + 0.4 * tile / top(problem.n)) if problem.symmetric else 1.0
 
 
 def slices_stay_in_l2(problem: Problem, columns: int, l2: int) -> bool:
@@ -155,6 +162,9 @@ class Cost:
         if self._route.pack_b:
             placement = "strided" if self._kernel.method.along_k else placement_of_b(problem.b, problem.n)
             cycles += weights * problem.b.dtype.itemsize / 32 * getattr(costs, f"packing_{placement}")
+            if placement == "columns":
+                masked = problem.b.dtype.bits in multiplier.isa.masked_bits
+                cycles += columns * (costs.ragged_column if masked else costs.unmasked_column)
             cycles += costs.unhidden_in_place * fetching + costs.packed_block * blocking.blocks * ceil_div(
                 columns, blocking.nc
             )
@@ -174,6 +184,8 @@ class Cost:
         if self._route.stage_a:
             copying = costs.staged_vector * multiplier.a.itemsize / vector_bytes
             per_element = getattr(costs, f"gathering_{placement_of_a(problem)}", copying)
+            if placement_of_a(problem) == "columns":  # a vector transposes fewer wide elements
+                per_element *= max(problem.a.dtype.part.itemsize // 4, 1)
             per_element += costs.splitting * multiplier.splits
             per_row += costs.segment * self._route.segments + problem.k * (
                 per_element + costs.quantizing * bool(problem.quantize_input)

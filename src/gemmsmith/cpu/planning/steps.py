@@ -9,6 +9,7 @@ from ...core.scope import top
 from ...core.selection import select
 from ...core.sizes import Int, ceil_div
 from ..compiler import jit
+from ..compiler.isa import Isa
 from ..gemm.complex_numbers import as_real
 from ..gemm.kernel import CpuKernel
 from ..gemm.nest import Nest
@@ -42,7 +43,7 @@ def add_product(
             shortfall *= product.sums.parts
         program.add(product_step(program, table, as_real(product), kernel, at, shortfall))
         if product.symmetric:
-            program.add(_reflection(program, table, product, at))
+            program.add(reflection_step(program, table.driver_isa, product, at))
 
     parts = count_parts(table.cpu, largest_problem(problem), kernel)
     if parts == 1:
@@ -54,10 +55,10 @@ def add_product(
     return kernel
 
 
-def _reflection(program: Program, table: CpuTable, problem: Problem, places: Places) -> Step:
+def reflection_step(program: Program, isa: Isa, problem: Problem, places: Places) -> Step:
     bands, seconds = ceil_div(problem.n, BAND), top(problem.batches * problem.n * problem.n) / CLOCK
     return Step(
-        jit.load(Reflection(table.driver_isa, problem.out.dtype.itemsize)),
+        jit.load(Reflection(isa, problem.out.dtype.itemsize)),
         Triangle.of(n=problem.n, bands=bands, out=Access.encode(problem.out.access, places["out"])),
         tasks=problem.batches * bands,
         threads=program.threads.count if seconds > _WORTH_SHARING else 1,

@@ -15,12 +15,11 @@ from ..gemm.complex_numbers import as_real
 from ..gemm.kernel import CpuKernel
 from ..host.machine import Cpu
 from ..isa import amx, amx_blocks, arm, avx2, avx512, generic, neon, neon_matrix, sme, sve, x86
-from .cost import CLOCK
+from .cost import CLOCK, needed_share
 from .schedule import Schedule
 from .split_k import count_parts, split_k
 
 _ADDING_PARTS = 4e-6  # seconds
-_TRIANGLE = 0.7  # of the whole product's time, for a symmetric result
 _NEAR = 1.2  # a kernel estimated within this factor of the best is its rival
 
 
@@ -86,7 +85,9 @@ class CpuTable:
         if problem.empty:
             return 0.0
         parts = count_parts(self.cpu, problem, kernel)
-        seconds = (_TRIANGLE if problem.symmetric else 1) / CLOCK  # for each cycle
+        seconds = (
+            needed_share(problem, kernel.tile[0] + kernel.tile[1] // problem.sums.parts) / CLOCK
+        )  # for each cycle
         if parts == 1:
             return self.schedule(problem, kernel).grid(threads).cycles * seconds
         multiplying = Schedule(self.cpu, as_real(split_k(problem, parts).multiplying), kernel)

@@ -31,7 +31,7 @@ def pipe_cycles(tiling: Tiling, sizes: Sizes, kc: int) -> float:
     held = tiling.stages_b or (tiling.depth and tiling.one_across)
     steps = ceil_div(k, lanes) if tiling.along_k else k
     step = _step(tiling, steps, 0.0 if held else reading) * (
-        _UNPACKED if min(down, across) > 2 and k > 16 else 1
+        _UNPACKED if min(down, across) > 4 and k > 16 else 1
     )
 
     stores = tiling.rows * tiling.columns // tiling.width

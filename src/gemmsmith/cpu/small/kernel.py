@@ -19,6 +19,7 @@ from ..planning.cost import CLOCK
 from ..planning.encoding import Places
 from ..planning.schedule import CALL, SYNCHRONISATION
 from ..planning.split_k import MOST_PARTS, add_parts, split_k
+from ..planning.steps import reflection_step
 from ..runtime.program import Program, Step
 from ..runtime.walks import Access
 from .planning import Design, bounds, common_run, design, fetching_cycles, region_of
@@ -30,6 +31,7 @@ _LEAST_PART = 20_000  # of a split K
 _SAVED_CALL = 300  # beside a product in the loop nest
 _SMALL_RESULT = 32 << 10  # bytes
 _SHORTEST_DOT = 4
+_MANY_TILES_SIDE = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,28 +53,36 @@ class SmallKernel(Kernel):
             threads = min(threads, chosen.problem.batches * tiles)
         return (self._cycles(chosen, threads) + CALL - _SAVED_CALL + SYNCHRONISATION * (threads > 1)) / CLOCK
 
+    def advantage(self, problem: Problem) -> float:
+        """Over the loop nest, beyond what the estimates say; fitted to `bench random` on AVX2 and AVX-512."""
+        if min(problem.m, problem.n, problem.k) > _MANY_TILES_SIDE:
+            return 0.8  # packing repays itself
+        if self.along_k:
+            return 1 + 16 / max(problem.k, 64)  # the nest finishes its dot products in a second pass
+        # The nest's edges are dear without masks for every type.
+        return 1.0 if 8 in self.isa.masked_bits else 1 + 4 / max(problem.k, 4)
+
     def add(self, program: Program, problem: Problem, places: Places) -> None:
         """Append the steps of a product that is not empty."""
         if problem.mirrored:
             places = {**places, "a": places["b"], "b": places["a"]}
-        chosen = self._design(problem)
-        parts = self._count_parts(problem, chosen)
-        if parts == 1:
-            program.add(self._step(problem, chosen, places, program.threads.count))
-            return
 
-        def step(product: Problem, at: Places, shortfall: Int | None) -> Step:
-            split = shortfall is not None
-            chosen = design(self.cpu, self.isa, product, self.along_k and split, split)
-            return self._step(product, chosen, at, program.threads.count, shortfall if split else 0)
+        def add_design(product: Problem, chosen: Design, at: Places, shortfall: Int = 0) -> None:
+            program.add(self._step(product, chosen, at, program.threads.count, shortfall))
+            if product.symmetric:
+                program.add(reflection_step(program, self.isa, chosen.problem, at))
 
-        add_parts(
-            program,
-            split_k(problem, parts),
-            places,
-            lambda product, at, shortfall: program.add(step(product, at, shortfall)),
-            lambda product, at: program.add(step(product, at, None)),
-        )
+        def add_multiplying(product: Problem, at: Places, shortfall: Int) -> None:
+            add_design(product, design(self.cpu, self.isa, product, self.along_k, split=True), at, shortfall)
+
+        def add_adding(product: Problem, at: Places) -> None:
+            add_design(product, design(self.cpu, self.isa, product, along_k=False), at)
+
+        whole = self._design(problem)
+        if (parts := self._count_parts(problem, whole)) == 1:
+            add_design(problem, whole, places)
+        else:
+            add_parts(program, split_k(problem, parts), places, add_multiplying, add_adding)
 
     def _design(self, problem: Problem) -> Design:
         return design(self.cpu, self.isa, problem, self.along_k)
@@ -91,7 +101,7 @@ class SmallKernel(Kernel):
         wanted = min(self._cycles(chosen, 1) / _LEAST_PART, k / (16 * max(min(m, n), 4)))
         return max(1, min(self.cpu.cores, MOST_PARTS, int(wanted)))
 
-    def _step(self, given: Problem, chosen: Design, places: Places, threads: int, shortfall: Int = 0) -> Step:
+    def _step(self, given: Problem, chosen: Design, places: Places, threads: int, shortfall: Int) -> Step:
         problem, tiling, cycles = chosen.problem, chosen.tiling, self._cycles(chosen, 1)
         a, b = ("a", "b") if problem.mirrored == given.mirrored else ("b", "a")
         batches, m, n, k = (bounds(size)[1] for size in (problem.batches, problem.m, problem.n, problem.k))
@@ -120,6 +130,7 @@ class SmallKernel(Kernel):
             k=problem.k,
             shortfall=shortfall,
             kc=chosen.kc,
+            reach=tiling.rows if problem.symmetric else problem.n,
             task_batches=task_batches,
             task_rows=task_rows,
             task_columns=task_columns,

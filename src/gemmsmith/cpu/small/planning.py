@@ -12,7 +12,8 @@ from ...core.scope import EXACT_UP_TO, current_scope, size_class
 from ...core.sizes import Int, Size, ceil_div, round_up
 from ..compiler.isa import Isa
 from ..host.machine import Cpu
-from ..planning.cost import byte_rate
+from ..host.memory import CACHE_LINE
+from ..planning.cost import byte_rate, needed_share
 from .cost import Sizes, pipe_cycles
 from .tiles import Placement, Tiling
 
@@ -21,6 +22,9 @@ _NOT_WORTH_COMPILING = 250  # cycles, which the one loop for all shapes may take
 _MANY_TILES = 64  # that repay compiling for an exact K
 _LONG_K = 1024  # values that are summed in one chain; with more, rounding errors would grow
 _LONG_DOT = 16 << 10  # bytes of a row that stay in L1 while the other operand passes
+_LONG_RUN = 16 << 10  # bytes of a row, which the hardware follows by itself
+_SWEEPING_A = 1.4  # nothing prefetches it, so the other way round is usually quicker
+_ROUND = 1024  # rows a multiple of this apart share few cache sets
 _FAR_ROWS = 256  # bytes apart, beyond which the hardware sees each row as a stream of its own
 
 
@@ -92,9 +96,13 @@ class _Designer:
         self._cpu, self._isa, self._problem, self._along_k, self._split = cpu, isa, problem, along_k, split
         sizes = [bounds(size) for size in (problem.batches, problem.m, problem.n, problem.k)]
         (_, self._least_m, self._least_n, self._least_k), tops = zip(*sizes, strict=True)
-        self._batches, self._m, self._n, self._k = self._tops = Sizes(*tops)
+        self._batches, self._m, self._n, self._k = tops
         self._sums = sums_of(problem)
         self._plain = Tiling(isa, self._sums, problem.a.stored, problem.b.stored, problem.out.stored)
+
+    @property
+    def _tops(self) -> Sizes:
+        return Sizes(self._batches, self._m, self._n, self._k)
 
     def scalar(self) -> Design:
         return Design(
@@ -118,9 +126,13 @@ class _Designer:
             and not self._along_k
             and self._sweeps(self._problem.b)
             and tiling.b_placement == "rows"
-            and not tiling.stages_b,
+            and not tiling.stages_b
+            and self._n * self._problem.b.dtype.itemsize <= _LONG_RUN,
         )
-        return Design(self._problem, tiling, kc, pipe_cycles(tiling, self._tops, kc))
+        share = needed_share(self._problem, tiling.rows + tiling.columns)
+        if self._sweeps(self._problem.a) and self._m > tiling.rows and not self._sweeps(self._problem.b):
+            share *= _SWEEPING_A
+        return Design(self._problem, tiling, kc, share * pipe_cycles(tiling, self._tops, kc))
 
     def _dots(self) -> Tiling:
         most = (12 if self._isa.registers <= 16 else 16) // self._sums.parts
@@ -142,8 +154,10 @@ class _Designer:
     def _outer_products(self) -> Tiling:
         problem, widest, n = self._problem, self._isa.lanes(self._sums), self._n
         rows, registers = min(self._least_m, 4), self._isa.registers // self._sums.parts
-        if rows == 4 and (registers < 16 or (4 < self._m <= 8 and problem.m <= 6)):
+        if rows == 4 and registers < 16:
             rows = 2 if self._m == 4 else 3
+        elif 4 < self._m <= 8 and problem.m <= 6:
+            rows, self._m = 3, 6
         lanes = (
             n if n == self._least_n <= min(widest, EXACT_UP_TO) else min(widest, _power_of_two(self._least_n))
         )
@@ -154,10 +168,13 @@ class _Designer:
         if b_placement != "rows" and self._m <= 4 and (depth or lanes > 8):
             vectors = 1  # gathering fills the pipes
         elif depth:
-            vectors = min(ceil_div(n, lanes), 4 if n <= 4 * lanes <= registers * lanes // 8 else 2)
+            wide = registers >= 32 and (n <= 4 * lanes or self._least_n > 8 * lanes)
+            vectors = min(ceil_div(n, lanes), 4 if wide else 2)
         else:
             # A wide tile wastes more at the edge.
             fitting = _power_of_two(min(registers // 2 // rows, 4, self._least_n // lanes // 2))
+            if rows == 3 and registers == 16 and self._least_n > 8 * lanes:
+                fitting = 3  # six sums would not hide the latency
             vectors = min(ceil_div(n, lanes), max(fitting, 2) if b_placement == "rows" else 2)
         if (
             2 * lanes < n <= 4 * lanes
@@ -167,8 +184,11 @@ class _Designer:
         ):
             vectors, self._n = 3, 3 * lanes  # half of the class gets a plan of its own, and wastes far less
             n = self._n
+        if vectors <= 2 and registers >= 32 and not depth and self._least_m > 32:
+            rows = 8  # four would be bound by the loads
         held = depth and n <= vectors * lanes
         ready = b_placement == "rows" and (problem.b.stored == (self._sums, False) or self._m <= 4 * rows)
+        ready |= b_placement == "interleaved" and self._m <= 2 * rows
         return replace(
             self._plain,
             rows=rows,
@@ -176,7 +196,7 @@ class _Designer:
             lanes=lanes,
             depth=depth,
             b_placement=b_placement,
-            stages_b=self._m > rows and not (ready or held or b_placement == "interleaved"),
+            stages_b=self._m > rows and not (ready or held),
             out_placement=out_placement,
         )
 
@@ -195,12 +215,16 @@ class _Designer:
     def _sweeps(self, side: Placed) -> bool:
         """Whether a tile that went far along K would fetch a little from each of many distant places."""
         stride = self._k_stride(side)
-        return stride > _FAR_ROWS and self._k * stride > self._cpu.caches.l1
+        caches, size = self._cpu.caches, self._k * stride
+        total = size * (self._batches if side.access.batch.varies else 1)
+        # From a large L2 they come as quickly in any order.
+        near = stride % _ROUND != 0 and caches.l2 >= max(total, 1 << 20)
+        return stride > _FAR_ROWS and size > caches.l1 and not near
 
     def _block_depth(self, tiling: Tiling) -> int:
         a, b = self._problem.a, self._problem.b
         if (self._sweeps(b) and self._n > tiling.columns) or (self._sweeps(a) and self._m > tiling.rows):
-            round_stride = any(self._k_stride(side) % 1024 == 0 for side in (a, b) if self._sweeps(side))
+            round_stride = any(self._k_stride(side) % _ROUND == 0 for side in (a, b) if self._sweeps(side))
             return 8 if self._m <= 2 else 16 if round_stride or self._m <= 4 else 32
         if self._m <= tiling.rows and self._n <= tiling.columns:
             return _LONG_K
@@ -220,7 +244,10 @@ def region_of(cpu: Cpu, chosen: Design) -> tuple[int, int]:
     )
     size, budget = tiling.sums.itemsize, min(cpu.caches.l2 // 4, 1 << 20)
     rereads = tiling.stages_b or not tiling.one_down
-    columns = min(n, max(budget // (size * min(max(k, 1), chosen.kc)), 1)) if rereads else n
+    # Vectors as long as a line outrun L2. From further away, long runs matter more.
+    hungry = tiling.lanes * size >= CACHE_LINE and k > EXACT_UP_TO and k * n * size <= cpu.caches.l2
+    for_b = cpu.caches.l1 // 2 if hungry else budget
+    columns = min(n, max(for_b // (size * min(max(k, 1), chosen.kc)), 1)) if rereads else n
     if not tiling.blocked:
         return m, round_up(columns, tiling.columns)
     columns = round_up(min(columns, budget // (size * min(m, 16))), tiling.columns)
@@ -232,7 +259,8 @@ def fetching_cycles(cpu: Cpu, chosen: Design, threads: int) -> float:
     problem = chosen.problem
     batches, m, n, k = (bounds(size)[1] for size in (problem.batches, problem.m, problem.n, problem.k))
     shapes = (problem.a, m * k), (problem.b, k * n), (problem.out, m * n)
-    size = sum(
+    sizes = [
         side.dtype.itemsize * count * (batches if side.access.batch.varies else 1) for side, count in shapes
-    )
-    return float(size / threads / byte_rate(cpu, size, threads))
+    ]
+    # The largest alone decides the level, since the top of a class is already more than most calls hold.
+    return float(sum(sizes) / threads / byte_rate(cpu, max(sizes), threads))

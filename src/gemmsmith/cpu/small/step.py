@@ -42,8 +42,8 @@ from .tiles import (
     Tiling,
     Vectors,
     any_lane,
-    deinterleave,
     interleave_rows,
+    load_interleaved,
     sum_dot_products,
     sum_outer_products,
 )
@@ -62,6 +62,7 @@ class SmallJob(Record):
     k = Field()
     shortfall = Field()  # of the last batch's K, when the batches are the parts of a split K
     kc = Field()
+    reach = Field()  # columns past a tile's first row that are needed: few, if the result is symmetric
     task_batches = Field()
     task_rows = Field()
     task_columns = Field()
@@ -96,6 +97,7 @@ class SmallProduct:
 class _Task:
     def __init__(self, tiling: Tiling, job: SmallJob, scratch: Value, index: Value) -> None:
         self._tiling, self._job, self._scratch = tiling, job, scratch
+        self._ahead = constant(I64, 0)  # rows of B, from those being read to those being prefetched
         column, row, group = (Variable(0) for _ in range(3))
         with when(index > 0):
             column.set(index % job.column_tasks * job.task_columns)
@@ -134,6 +136,7 @@ class _Task:
                 )
             kept, resume, last = Variable(self._scratch), k.value > 0, k.value + depth == end
             undecided = Variable(0)
+            self._ahead = minimum(job.kc, end - k.value - depth)  # a prefetch of an unmapped page is slow
             finish = (
                 functools.partial(self._decide, out, kept, resume, undecided)
                 if tiling.logical
@@ -221,7 +224,8 @@ class _Task:
         with self._tiles(self._rows, tiling.rows, tiling.one_down) as first:
             row = first if tiling.one_down else minimum(first, job.m - tiling.rows)
             rows = [a + row * job.a.rows.stride + job.a.rows.stride * i for i in range(tiling.rows)]
-            with self._tiles(self._columns, tiling.columns, tiling.one_across) as column:
+            wanted = self._columns[0], minimum(self._columns[1], row + job.reach)
+            with self._tiles(wanted, tiling.columns, tiling.one_across) as column:
                 starts = self._starts(column)
 
                 def sums() -> Vectors:
@@ -254,15 +258,14 @@ class _Task:
         stored, stride = tiling.multiplied, job.staged_stride if tiling.stages_b else job.b.rows.stride
         gap = None if tiling.stages_b or tiling.b_placement == "rows" else job.b.step
         corners = [b + start * (stored.dtype.itemsize if gap is None else gap) for start in starts]
-        if tiling.b_placement == "interleaved":
-            blocks = [tiling.load(corner, stored, tiling.lanes * tiling.depth) for corner in corners]
-            vectors = [deinterleave(block, tiling.depth, tiling.sums.parts) for block in blocks]
+        if tiling.b_placement == "interleaved" and not tiling.stages_b:
+            vectors = [load_interleaved(tiling, corner) for corner in corners]
             return lambda k: [vector[k] for vector in vectors]
 
         def read(k: Value | int) -> list[Value]:
             if tiling.prefetches:
                 for corner in corners[:: max(1, CACHE_LINE // (tiling.lanes * stored.dtype.itemsize))]:
-                    (corner + (job.kc + k) * stride).prefetch(2)
+                    (corner + (self._ahead + k) * stride).prefetch(2)
             return [tiling.load(corner + stride * k, stored, tiling.lanes, gap) for corner in corners]
 
         return read
@@ -273,10 +276,16 @@ class _Task:
         last, size = job.n - tiling.lanes, tiling.sums.itemsize
         staged: Value = self._scratch + STAGED_AT - minimum(first, last) * size
         gap = None if tiling.b_placement == "rows" else job.b.step
-        with loop(first, stop, tiling.lanes) as start, loop(0, depth) as k:
+        with loop(first, stop, tiling.lanes) as start:
             column = minimum(start, last)
-            values = tiling.load(b + column * job.b.step + k * job.b.rows.stride, tiling.b, tiling.lanes, gap)
-            (staged + column * size + k * job.staged_stride).store(values)
+            source, target = b + column * job.b.step, staged + column * size
+            if tiling.b_placement == "interleaved":
+                for row, values in enumerate(load_interleaved(tiling, source)):
+                    (target + job.staged_stride * row).store(values)
+            else:
+                with loop(0, depth) as k:
+                    values = tiling.load(source + k * job.b.rows.stride, tiling.b, tiling.lanes, gap)
+                    (target + k * job.staged_stride).store(values)
         return staged
 
     def _stage_columns(self, b: Value, depth: Value) -> Value:
@@ -293,17 +302,17 @@ class _Task:
     def _store(self, out: Value, row: Value, starts: Sequence[Value], sums: Vectors) -> None:
         tiling, job = self._tiling, self._job
         gap = None if tiling.out_placement == "rows" else job.out.step
-        for index, start in enumerate(starts):
-            vectors = [minimum(line[index], 1) if tiling.logical else line[index] for line in sums]
-            corner = (
-                out + row * job.out.rows.stride + start * (tiling.out.dtype.itemsize if gap is None else gap)
-            )
-            if tiling.out_placement == "interleaved":
-                store_elements(
-                    tiling.isa, corner, interleave_rows(vectors, tiling.sums.parts), tiling.sums, tiling.out
-                )
-                continue
-            for i, vector in enumerate(vectors):
-                store_elements(
-                    tiling.isa, corner + job.out.rows.stride * i, vector, tiling.sums, tiling.out, gap
-                )
+        step = tiling.out.dtype.itemsize if gap is None else gap
+        corners = [out + row * job.out.rows.stride + start * step for start in starts]
+        if tiling.logical:
+            sums = [[minimum(vector, 1) for vector in line] for line in sums]
+        if tiling.out_placement == "interleaved":
+            for corner, *vectors in zip(corners, *sums, strict=True):
+                values = interleave_rows(vectors, tiling.sums.parts)
+                store_elements(tiling.isa, corner, values, tiling.sums, tiling.out)
+            return
+        # Row by row, since stores that miss L1 are far quicker when they finish one line before the next.
+        for index, line in enumerate(sums):
+            for corner, vector in zip(corners, line, strict=True):
+                place = corner + job.out.rows.stride * index
+                store_elements(tiling.isa, place, vector, tiling.sums, tiling.out, gap)

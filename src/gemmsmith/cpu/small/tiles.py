@@ -194,9 +194,10 @@ def sum_dot_products(
     return [[part(totals, row * shape[1], shape[1])] for row in range(tiling.rows)]
 
 
-def deinterleave(values: Value, rows: int, parts: int) -> list[Value]:
-    """The rows of a matrix that `values` holds column by column."""
-    columns = values.type.lanes // (rows * parts)
+def load_interleaved(tiling: Tiling, corner: Value) -> list[Value]:
+    """A vector from each row of a B that lies column by column."""
+    rows, columns, parts = tiling.depth, tiling.lanes, tiling.sums.parts
+    values = tiling.load(corner, tiling.b, rows * columns)
     return [
         shuffle(
             values,
@@ -208,7 +209,7 @@ def deinterleave(values: Value, rows: int, parts: int) -> list[Value]:
 
 
 def interleave_rows(rows: Sequence[Value], parts: int) -> Value:
-    """The inverse."""
+    """The rows' elements, column by column."""
     lanes = rows[0].type.lanes
     order = (
         row * lanes + lane + i

@@ -62,4 +62,7 @@ class WholeTable:
     def _cost(self, problem: Problem, kernel: Kernel) -> float:
         """The choice may not vary with the threads, so it has to suit all the cores as well as one."""
         times = (self.estimate(problem, kernel, count) for count in (1, self._products.cpu.cores))
-        return math.sqrt(math.prod(times)) * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)
+        seconds = math.sqrt(math.prod(times))
+        if isinstance(kernel, SmallKernel):
+            return seconds / kernel.advantage(problem)
+        return seconds * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)
