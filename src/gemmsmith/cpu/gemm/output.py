@@ -96,7 +96,7 @@ class Finisher:
         if epilogue.total is INT64 and self._output.sums is not INT64:
             self._add_into_int64()
         # Several vectors at a time hide the latency of a long activation.
-        long = epilogue.activation not in (None, "clamp") and self._output.isa.registers > 16
+        long = epilogue.activation not in (None, "clamp")
         vectors = (1,) if 64 in (epilogue.total.bits, epilogue.result.bits) else (4, 2, 1) if long else (2, 1)
         start = constant(I64, 0)
         for width in (count * self._lanes for count in vectors):
