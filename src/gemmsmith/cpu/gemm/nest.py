@@ -173,8 +173,9 @@ def _multiply_region(
         address: Value = matrix + (column >> job.weights.panel_shift) * job.weights.panel_stride
         return address
 
-    with loop(column, column_end, job.blocks.group) as group:
-        group_end = minimum(group + job.blocks.group, column_end)
+    width = _group_width(job, column_end - column)
+    with loop(column, column_end, width) as group:
+        group_end = minimum(group + width, column_end)
         with _blocks_of_k(work) as k:
             depth, sums = k * job.weights.bytes_per_k, Variable(work.address + job.scratch.sums_at)
             next_group = select(group_end < horizon, panels_at(group_end), constant(PTR, 0))
@@ -189,6 +190,15 @@ def _multiply_region(
                 block(work.address, row, rows, first, stop - first, select(stages, stale, 0))
                 sums.add(job.scratch.group_advance)
         needs_staging.set(0)
+
+
+def _group_width(job: Job, columns: Value) -> Value:
+    """Blocks of B are of even width, since each prefetches only as much of the next as it has itself."""
+    width, nc, nr = Variable(job.blocks.group), job.blocks.nc, job.blocks.nr
+    with when((columns > nc) & (width.value == nc)):
+        blocks = (columns + nc - 1) // nc
+        width.set((columns + blocks * nr - 1) // (blocks * nr) * nr)
+    return width.value
 
 
 def _up_to_diagonal(job: Job, row_end: Value, column_end: Value) -> Value:
