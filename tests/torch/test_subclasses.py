@@ -45,3 +45,10 @@ def test_a_class_that_is_patched_later(monkeypatch):
     assert_close(model(x), model[0](x) + 1)
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * x)
     assert_close(model(x), 2 * x + 1)
+
+
+def test_a_convolution_whose_class_is_patched_later(monkeypatch):
+    model, x = accelerate(nn.Sequential(nn.Conv1d(2, 2, 1)).eval()), torch.randn(1, 2, 8)
+    model(x)
+    monkeypatch.setattr(nn.Conv1d, "_conv_forward", lambda self, x, weight, bias: 2 * x)
+    assert_close(model(x), 2 * x)

@@ -178,6 +178,17 @@ def separate(model):
         children[name] = children.pop(name)
 
 
+def swapping(change):
+    def by_swapping(model):
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            change(model)
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+
+    return by_swapping
+
+
 def refill(model):
     state = copy.deepcopy(model.state_dict())
     model.to("meta").to_empty(device="cpu").load_state_dict(state)
@@ -193,6 +204,10 @@ CHANGES = {
     "new bias": lambda m: setattr(m[0], "bias", nn.Parameter(noise(m[0].bias))),
     "no bias": lambda m: setattr(m[0], "bias", None),
     "behind its back": lambda m: m[0]._parameters.update(weight=nn.Parameter(noise(m[0].weight))),
+    "swap": lambda m: torch.utils.swap_tensors(m[0].weight, nn.Parameter(noise(m[0].weight))),
+    "swap the bias": lambda m: torch.utils.swap_tensors(nn.Parameter(noise(m[0].bias)), m[0].bias),
+    "load by swapping": swapping(load_doubled),
+    "convert by swapping": swapping(lambda m: m.float().double().bfloat16().float()),
     "NaN": lambda m: m[2].weight.data[0].fill_(torch.nan),
     "tie": lambda m: setattr(m[2], "weight", m[0].weight),
     "widen": widen,
@@ -241,6 +256,7 @@ SETTINGS = {
         setattr(m[0], "groups", 2),
         setattr(m[0].weight, "data", m[0].weight.data[:, :2].clone()),
     ),
+    "own _conv_forward": lambda m: setattr(m[0], "_conv_forward", lambda x, weight, bias: x),
     "smaller filter": lambda m: setattr(m[0].weight, "data", m[0].weight.data[..., :2].clone()),
     "channels last": lambda m: m.to(memory_format=torch.channels_last),
 }

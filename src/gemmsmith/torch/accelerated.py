@@ -87,7 +87,8 @@ class Accelerated(PackedModule):
         state, parameters = self._gemmsmith, self._parameters
         setup, weight, bias = state.setup, state.weight, parameters.get("bias", ABSENT)
         if (
-            weight.plain is None
+            type(weight) is PackedWeight
+            and weight.plain is None
             and parameters.get("weight", ABSENT) is weight
             and setup.packed is weight.packed
             and bias is state.bias
@@ -107,6 +108,7 @@ class Accelerated(PackedModule):
 
     def _call_objection(self, x: Any) -> str | None:
         state = self._gemmsmith
+        state.follow_swap()
         if _get_tracing_state():
             raise RuntimeError(custom_op.cannot_record("torch.jit.trace"))
         if type(x) not in (Tensor, nn.Parameter):

@@ -40,13 +40,14 @@ class Convolution(Accelerated):
 
     @classmethod
     def objection(cls, module: nn.Module) -> str | None:
-        return _geometry_objection(module, len(cls.axes) - 2) or super().objection(module)
+        return _convolution_objection(module, len(cls.axes) - 2) or super().objection(module)
 
     def _settings(self) -> Any:
-        return self.original.forward, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        code = self.original.forward, self.original._conv_forward, "_conv_forward" in self.__dict__
+        return code, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
 
     def _settings_objection(self) -> str | None:
-        if objection := _geometry_objection(self, len(self.axes) - 2):
+        if objection := _convolution_objection(self, len(self.axes) - 2):
             return objection
         return (
             "its groups do not divide its filters"
@@ -110,7 +111,10 @@ def _per_axis(setting: Any, rank: int) -> tuple[int, ...]:
     return values * rank if len(values) == 1 else values
 
 
-def _geometry_objection(module: Any, rank: int) -> str | None:
+def _convolution_objection(module: Any, rank: int) -> str | None:
+    # Code that tiles images seamlessly, for one, replaces this method.
+    if "_conv_forward" in vars(module) or type(module)._conv_forward.__module__ != nn.Conv2d.__module__:
+        return "its _conv_forward is replaced"
     if module.padding_mode != "zeros":
         return f"its padding mode is {module.padding_mode!r}"
     padding = module.padding

@@ -95,6 +95,8 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `.to()`, `.half()` and their kin."""
+        for state in self._states.values():
+            state.follow_swap()
         done = {
             id(state.weight)
             for name, state in self._states.items()

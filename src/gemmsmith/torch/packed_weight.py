@@ -119,6 +119,14 @@ class PackedWeight(torch.Tensor):
             weight.problem = obstacle(plain, allow_views=True, allow_copy=precision.rounds)
         return weight
 
+    @classmethod
+    def pending(cls, plain: nn.Parameter, axes: Axes, precision: Precision) -> Self:
+        """Stand for `plain`, which `refresh` has yet to pack."""
+        nothing: Any = None
+        weight = cls(nothing, axes, plain.shape, plain.stride(), plain.dtype, plain.device)
+        weight.plain, weight.precision = plain, precision
+        return weight
+
     def settle(self) -> None:
         """Once the module has let go: free the plain parameter, or else start to watch it."""
         with bookkeeping():

@@ -62,8 +62,15 @@ class State:
     def note_assignment(self, parameters: Parameters) -> None:
         self.assigned, self.setup = (parameters.get(self.slot.name), self._bias_in(parameters)), Setup()
 
+    def follow_swap(self) -> None:
+        """`torch.utils.swap_tensors` turns our weight into a plain parameter in place, class and all."""
+        if type(self.weight) is not PackedWeight:
+            swapped: Any = self.weight
+            self.weight, self.setup = PackedWeight.pending(swapped, self.slot.axes, self.precision), Setup()
+
     def update(self, parameters: Parameters, settings: Any, now: bool = False) -> str | None:
         """Follow any change to the parameters and settings; or else say why the kernels cannot run."""
+        self.follow_swap()
         if self.assigned or not self.owns(parameters):
             with fork.lock:  # another thread may be in the middle of `_let_go`
                 if not self.owns(parameters):

@@ -54,6 +54,7 @@ class Embedding(PackedModule, nn.Embedding):
             or self._settings_objection()
         ):
             return None
+        state.follow_swap()
         if state.weight.rows is None or state.update(self._parameters, None):
             return None
         return state.weight.rows
