@@ -94,6 +94,13 @@ def test_tensors_give_tensors(session, feed):
     assert_close([each.numpy() for each in results], session.run(None, feed), 0)
 
 
+def test_tensors_of_any_type_can_still_be_resized(session, feed):
+    torch = pytest.importorskip("torch")
+    tensors = {name: torch.tensor(x) for name, x in feed.items()}
+    session.run(None, tensors)
+    assert [tensor.resize_(1000).numel() for tensor in tensors.values()] == [1000, 1000]
+
+
 def test_a_path_bytes_and_a_parsed_model_are_alike(session, feed, tmp_path):
     onnx.save(MODEL, path := tmp_path / "modèle 1.onnx")
     for source in (path, str(path), path.read_bytes(), MODEL):

@@ -26,7 +26,10 @@ def host_values(value: Any, argument: str) -> Any:
         return value
     if not value.is_cpu:
         raise ValueError(f"{argument} is on {value.device}; sessions run on the CPU")
-    return as_array(value.detach(), argument).numpy() if value.is_floating_point() else value.numpy()
+    try:
+        return as_array(value.detach(), "tensor").numpy()
+    except TypeError as error:
+        raise TypeError(f"{argument}: {error}") from None
 
 
 def as_tensor(array: Any) -> Any:
