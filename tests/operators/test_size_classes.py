@@ -145,6 +145,19 @@ def test_warming_up_with_a_residual_a_gate_and_experts(plans, rng):
     assert not plans
 
 
+def test_warming_up_with_rows_and_a_residual_in_place(plans, rng):
+    def given(count):
+        hidden = whole(rng, count, 16)
+        return {"rows": np.zeros(count, int), "out": hidden, "residual": hidden}
+
+    layer = gs.Gemm(whole(rng, 24, 16))
+    layer.warm_up(whole(rng, 3, 24), **given(7))
+    plans.clear()
+    for rows, count in np.ndindex(3, 7):
+        layer(whole(rng, rows + 1, 24), **given(count + 1))
+    assert not plans
+
+
 @pytest.mark.parametrize("make", [np.asfortranarray, np.ndarray.tolist])
 def test_warming_up_on_columns_or_a_list(make, plans, rng):
     layer = gs.Gemm(whole(rng, 24, 16))

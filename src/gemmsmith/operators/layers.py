@@ -11,7 +11,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from ..core.activation import Activation
-from ..core.arrays import compact, host_array, native_copy
+from ..core.arrays import as_array, compact, host_array, native_copy
 from ..core.backend import Backend, State, table_of
 from ..core.dtypes import ONE_OFF_ONLY, as_dtype
 from ..core.fast_math import FastMath, looser
@@ -25,7 +25,7 @@ from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
 from .packed import Packed, pack_for
 from .product import Site
-from .warm_up import part_for, smaller_inputs
+from .warm_up import parts_for, smaller_indices, smaller_inputs
 
 
 class _Layer:
@@ -94,28 +94,44 @@ class _Layer:
     def _read_given(self, given: Mapping[str, Any], accumulate: bool) -> Call:
         return with_extras(self._read_call(given["a"], given["out"], accumulate), given)
 
-    def warm_up(self, a: Any, *, residual: Any = None, gate: Any = None, experts: Any = None) -> None:
-        """Compile and plan for calls like this of every size up to its own, so that no later one waits."""
+    def warm_up(
+        self,
+        a: Any,
+        *,
+        out: Any = None,
+        accumulate: bool = False,
+        residual: Any = None,
+        gate: Any = None,
+        rows: Any = None,
+        experts: Any = None,
+    ) -> None:
+        """Make this call, and one like it in each smaller size class, so that no later one waits."""
         call = functools.partial(_Layer.__call__, self)
-        call(a, residual=residual, gate=gate, experts=experts)
+        by_result, indices = (
+            {"out": out, "residual": residual, "gate": gate},
+            {"rows": rows, "experts": experts},
+        )
+        if out is not None and (whole := tuple(call(a, **indices).shape)) != as_array(out, "out").spec.shape:
+            raise ValueError(f"out has shape {np.shape(out)}; to warm up, it must be the result's {whole}")
+        call(a, accumulate=accumulate, **by_result, **indices)
         array = self._read_call(a, None, False).a.array
         shape = array.spec.shape
+        sizes = self._input_sizes(shape) if experts is None else [class_tops(shape[0])]
+        for smaller in smaller_inputs(array.handle if isinstance(a, list | tuple) else a, sizes):
+            for chosen in smaller_indices(rows, experts, smaller.shape[0] if sizes else 0):
+                result = tuple(call(smaller, **chosen).shape)
+                if parts := parts_for(by_result, result):
+                    call(smaller, accumulate=accumulate, **parts, **chosen)
+
+    def _input_sizes(self, shape: tuple[int, ...]) -> list[list[int]]:
+        """For each axis but the last, a size from every class up to that of `shape`."""
         # Batched weights, and a bias with rows, fix the axes along which they vary.
         bias = self._options.bias.array.spec.shape[:-1] if self._options.bias else ()
         fixed = (*self._weights.shape[:-2], 1), bias
-        sizes = [
+        return [
             [size] if any(axis >= -len(s) and s[axis] > 1 for s in fixed) else self._sizes_up_to(size, axis)
             for axis, size in enumerate(shape[:-1], 1 - len(shape))
         ]
-        if experts is not None:
-            sizes = [class_tops(shape[0])]
-        for smaller in smaller_inputs(array.handle if isinstance(a, list | tuple) else a, sizes):
-            chosen = None if experts is None else experts[: smaller.shape[0]]
-            result = tuple(call(smaller, experts=chosen).shape)
-            if residual is not None or gate is not None:
-                call(
-                    smaller, residual=part_for(residual, result), gate=part_for(gate, result), experts=chosen
-                )
 
     def _sizes_up_to(self, size: int, axis: int) -> list[int]:
         """One for each plan. `axis` counts back from the input's last, which is 0."""

@@ -1,13 +1,16 @@
-"""Smaller inputs of the same type and layout as a given one."""
+"""Smaller operands of the same types and layouts as those of a given call."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..core.arrays import Spec, as_array, dense_strides
 from ..core.quantized import Quantized
+from ..core.scope import class_tops
 
 
 def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
@@ -21,8 +24,25 @@ def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
             yield _part(a, corner)
 
 
-def part_for(values: Any, result: tuple[int, ...]) -> Any:
-    """Of a residual or a gate, as much as suits a smaller result."""
+def smaller_indices(rows: Any, experts: Any, input_rows: int) -> Iterator[dict[str, Any]]:
+    """`rows` and `experts` for an input of so many rows: one pair for each size class of the result."""
+    if rows is None:
+        yield {"experts": None if experts is None else experts[:input_rows]}
+        return
+    rows = np.asarray(rows) if isinstance(rows, list | tuple | range) else rows
+    for count in class_tops(len(rows)) if input_rows else ():
+        yield {"rows": rows[:count] * 0, "experts": None if experts is None else experts[:count]}
+
+
+def parts_for(arrays: Mapping[str, Any], result: tuple[int, ...]) -> dict[str, Any]:
+    """As much of each array as suits a smaller result. One that is given twice gives one part."""
+    given = {name: values for name, values in arrays.items() if values is not None}
+    parts = {id(values): _part_for(values, result) for values in given.values()}
+    return {name: parts[id(values)] for name, values in given.items()}
+
+
+def _part_for(values: Any, result: tuple[int, ...]) -> Any:
+    values = np.asarray(values, np.float32) if isinstance(values, list | tuple) else values
     rank = len(getattr(values, "shape", ()))
     return _part(values, tuple(map(slice, result[-rank:]))) if rank else values
 
