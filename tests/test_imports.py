@@ -43,7 +43,7 @@ CPU_LAYERS = [
     {"planning"},
     {"weights", "small"},
     {"rows"},
-    {"attention", "window", "experts"},
+    {"attention", "window"},
     {"plan"},
     {"device"},
 ]

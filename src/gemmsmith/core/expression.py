@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .dtypes import DType
 
-BOOL = DType("bool", "unsigned", 8)
 REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
 SCAN = "cumsum"
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.activation import Activation, formula_of
-from ..core.dtypes import FLOAT32, INT32, NIBBLES, DType
+from ..core.dtypes import BOOLEAN, FLOAT32, INT32, NIBBLES, DType
 from ..core.epilogue import ACTIVATIONS
-from ..core.expression import BOOL, SCAN
+from ..core.expression import SCAN
 from ..core.sizes import Int, Size, largest, same, smallest
 from .arrangement import matching_axes
 from .ir import OPS, Declined, Graph, Node, Op, is_one, number_of, same_shape
@@ -51,15 +51,15 @@ def apply(function: str, *operands: Node | Int | float) -> Node:
     if any(each.dtype is not dtype for each in typed):
         raise TypeError(f"the types {' and '.join(str(each.dtype) for each in typed)} differ")
     wrong = function in (_OF_INTEGERS if dtype.is_float else _OF_FLOATS)
-    if wrong or dtype in NIBBLES or (dtype is BOOL and function not in _OF_BOOLS):
+    if wrong or dtype in NIBBLES or (dtype is BOOLEAN and function not in _OF_BOOLS):
         raise Declined(f"there is no {function} of {dtype}")
     nodes = [each if isinstance(each, Node) else number(each, dtype, graph) for each in operands]
-    if function == "select" and nodes[0].dtype is not BOOL:
+    if function == "select" and nodes[0].dtype is not BOOLEAN:
         raise TypeError(f"a condition has the type {nodes[0].dtype}")
     # Exporters write a mask that lets every query see as "position ≥ 0", which would give it a row for each.
     if function == "le" and number_of(nodes[0]) == 0 and _counts_up(nodes[1]):
         return expand(graph.constant(True), broadcast_shapes(nodes[0].shape, nodes[1].shape))
-    return elementwise(function, nodes, BOOL if function in COMPARISONS else dtype)
+    return elementwise(function, nodes, BOOLEAN if function in COMPARISONS else dtype)
 
 
 def number(value: Int | float, dtype: DType, graph: Graph) -> Node:
@@ -86,7 +86,7 @@ def elementwise(op: str, nodes: Sequence[Node], dtype: DType, **attributes: Any)
     again: Callable[..., Node] = partial(elementwise, op, dtype=dtype, **attributes)
     if any(node.op == "expand" for node in nodes):
         return expand(again([node.inputs[0] if node.op == "expand" else node for node in nodes]), shape)
-    neutral = True if op == "and" and dtype is BOOL else _NEUTRAL.get(op)
+    neutral = True if op == "and" and dtype is BOOLEAN else _NEUTRAL.get(op)
     for kept, other in (nodes, nodes[::-1]) if neutral is not None else ():
         if number_of(other) == neutral:
             return expand(kept, shape)
@@ -166,7 +166,7 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     axes = [axis for axis in axes if not is_one(x.shape[axis])]
     if not axes:
         return x
-    if x.dtype is BOOL:
+    if x.dtype is BOOLEAN:
         return apply("lt", 0, reduce(op, cast(x, INT32), axes))
     if order := order_of(x):
         return transpose(reduce(op, x.inputs[0], [order[axis] for axis in axes]), order)
@@ -263,7 +263,7 @@ def _fold_activation(node: Node, x: NDArray[Any]) -> Any:
 
 
 def _cast_sizes(node: Node, x: NDArray[Any]) -> Any:
-    if node.dtype is BOOL:
+    if node.dtype is BOOLEAN:
         return np.frompyfunc(bool, 1, 1)(x)
     holds_sizes = node.dtype.kind == "signed" and node.dtype.bits >= 32
     return x if holds_sizes else x.astype(np.int64).astype(node.dtype.numpy)

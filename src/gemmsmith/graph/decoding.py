@@ -61,7 +61,7 @@ def _lower_append(lowering: Lowering, node: Node) -> None:
         return
     arrays = {**node.operands, "out": node}
     for role in ("past", "new"):
-        lowering.adjacent(arrays[role])
+        lowering.make_rows_contiguous(arrays[role])
     specs = {role: lowering.spec(each) for role, each in arrays.items()}
 
     def build(program: Program, places: dict[str, Any]) -> str:

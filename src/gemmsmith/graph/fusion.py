@@ -29,14 +29,15 @@ class _Group:
         self.open = True  # nothing outside has read it yet, so it can still wait for more
 
     def covers(self, other: _Group) -> bool:
+        """Whether the loops of this step would serve the nodes of `other` too."""
         if same_shape(self.shape, other.shape):
             return None in (self.axis, other.axis) or self.axis == other.axis
         if other.axis is not None or self.axis is None:
             return False
         return same_shape(replaced(self.shape, self.axis, 1), other.shape)
 
-    def takes(self, other: _Group) -> bool:
-        """Move the nodes of `other` here, if they fit."""
+    def absorb(self, other: _Group) -> bool:
+        """Move the nodes of `other` here if they fit, and say whether they did."""
         fits = self.open and len(self.nodes) + len(other.nodes) <= _MOST_NODES
         if not fits or not (self.covers(other) or other.covers(self)):
             return False
@@ -48,7 +49,7 @@ class _Group:
 
 
 def schedule(graph: Graph) -> list[Node | RowStep]:
-    """What to lower, in order. A group takes its turn just before the first thing that reads it."""
+    """What to lower, in order. A group absorb its turn just before the first thing that reads it."""
     result: list[Node | RowStep] = []
     groups: dict[Node, _Group] = {}
     readers: dict[Node, _Group] = {}  # the latest group to read each node
@@ -66,7 +67,7 @@ def schedule(graph: Graph) -> list[Node | RowStep]:
             groups[node] = group = _Group(node)
             wholes = [each for each in node.inputs if not each.static and same_shape(each.shape, group.shape)]
             for other in [*map(groups.get, node.inputs), *map(readers.get, wholes)]:
-                if other is not None and other is not group and other.takes(group):
+                if other is not None and other is not group and other.absorb(group):
                     groups.update(dict.fromkeys(group.nodes, other))
                     group = other
             readers.update(dict.fromkeys(wholes, group))
@@ -84,7 +85,7 @@ def _is_row_operation(node: Node) -> bool:
     return OPS[node.op].lower is None
 
 
-def _is_free(node: Node) -> bool:
+def _is_inlined(node: Node) -> bool:
     """Whether it is only a size as a float, which each step that needs it works out for itself."""
     is_size = node.op == "cast" and node.is_scalar and node.inputs[0].op == "sizes"
     return is_size and all(user.op in ("add", "sub", "mul", "div") for user in node.users)
@@ -93,10 +94,12 @@ def _is_free(node: Node) -> bool:
 def _rows_first(order: list[Node]) -> list[Node]:
     """Each row operation as soon as its inputs are there, so that it finds their groups still open."""
     order = [
-        node for node in order if not (node.constant or node.op in ("input", "packed") or _is_free(node))
+        node for node in order if not (node.constant or node.op in ("input", "packed") or _is_inlined(node))
     ]
     rank = {node: (not _is_row_operation(node), index) for index, node in enumerate(order)}
-    sources = {node: {each.inputs[0] if _is_free(each) else each for each in node.inputs} for node in order}
+    sources = {
+        node: {each.inputs[0] if _is_inlined(each) else each for each in node.inputs} for node in order
+    }
     readers: dict[Node, list[Node]] = {node: [] for node in order}
     for node in order:
         for source in rank.keys() & sources[node]:
@@ -149,7 +152,7 @@ class RowStep:
         return self._positions[node]
 
     def _translate(self, node: Node) -> int:
-        if node not in self._members and not _is_free(node):
+        if node not in self._members and not _is_inlined(node):
             return self._load(node.dtype, lambda lowering, shape: lowering.broadcast(node, shape))
         if node.op == "lookup":
             return self._look_up(node)
@@ -165,21 +168,21 @@ class RowStep:
         offset, kind = None, "index" if node.attributes["from_end"] else "position"
         for axis, index in enumerate(indices):
             limit, stride = (
-                self._load(INT64, partial(_measure, table, axis, what)) for what in ("size", "stride")
+                self._load(INT64, partial(_size_or_stride, table, axis, what)) for what in ("size", "stride")
             )
             checked = self._term(kind, INT64, self._position(index), limit)
             self._checks[checked] = node.names, table.shape[axis]
             part = self._term("mul", INT64, checked, stride)
             offset = part if offset is None else self._term("add", INT64, offset, part)
         assert offset is not None
-        operand = self._operand(table.dtype, partial(_rest_of, table, len(indices)))
+        operand = self._operand(table.dtype, partial(_table_place, table, len(indices)))
         return self._term("lookup", node.dtype, offset, operand=operand)
 
     def lower(self, lowering: Lowering) -> None:
         shape, operands, addresses = lowering.resolved(self._shape), [], []
         for dtype, locate in self._operands:
             place = locate(lowering, shape)
-            operands.append(Operand(dtype, place.strides, place.counts))
+            operands.append(Operand(dtype, place.strides, place.is_counter))
             addresses.append(place.address)
         error = partial(_bad_index, self._checks) if self._checks else None
         lowering.rows(
@@ -192,12 +195,12 @@ def _result(node: Node, lowering: Lowering, shape: Shape) -> Place:
     return lowering.broadcast(node, shape)
 
 
-def _measure(table: Node, axis: int, what: str, lowering: Lowering, shape: Shape) -> Place:
+def _size_or_stride(table: Node, axis: int, what: str, lowering: Lowering, shape: Shape) -> Place:
     sizes = lowering.shape(table) if what == "size" else lowering.in_memory(table).strides
-    return Place(sizes[axis], (0,) * len(shape), counts=True)
+    return Place(sizes[axis], (0,) * len(shape), is_counter=True)
 
 
-def _rest_of(table: Node, indexed: int, lowering: Lowering, shape: Shape) -> Place:
+def _table_place(table: Node, indexed: int, lowering: Lowering, shape: Shape) -> Place:
     lowering.in_memory(table)
     return lowering.broadcast(table, shape, indexed)
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.dtypes import INT64, NIBBLES, DType
-from ..core.expression import BOOL
+from ..core.dtypes import BOOLEAN, INT64, NIBBLES, DType
 from ..core.sizes import Int, same
 from .arithmetic import apply, cast, elementwise, is_nan, reduce
 from .ir import OPS, Declined, Graph, Node, Op, evaluate, is_one, same_shape, sizes_of
@@ -45,7 +44,7 @@ def lookup(table: Node, indices: Sequence[Node], from_end: bool = True) -> Node:
 
 
 def _as_indices(node: Node) -> Node:
-    if node.dtype.is_float or node.dtype is BOOL:
+    if node.dtype.is_float or node.dtype is BOOLEAN:
         raise TypeError(f"indices have the type {node.dtype}; they must be integers")
     return cast(node, INT64)
 
@@ -182,17 +181,17 @@ def _fold_counter(node: Node) -> Any:
 
 
 def _lower_counter(lowering: Lowering, node: Node) -> None:
-    lowering.put(node, Place(node.attributes["start"], (node.attributes["step"],), counts=True))
+    lowering.put(node, Place(node.attributes["start"], (node.attributes["step"],), is_counter=True))
 
 
 def _lower_sizes(lowering: Lowering, node: Node) -> None:
     if node.is_scalar:
-        lowering.put(node, Place(node.values.item(), (0,) * node.rank, counts=True))
+        lowering.put(node, Place(node.values.item(), (0,) * node.rank, is_counter=True))
         return
     whole = lowering.new(node)
     for index in np.ndindex(node.shape):
         address = whole.address + sum(i * stride for i, stride in zip(index, whole.strides, strict=True))
-        size = Place(node.values[index], (), counts=True)
+        size = Place(node.values[index], (), is_counter=True)
         lowering.move(size, Place(address, ()), (), node.dtype, node.names)
 
 

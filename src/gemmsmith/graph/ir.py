@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.dtypes import ALL, INT64, DType
-from ..core.expression import BOOL
+from ..core.dtypes import ALL, BOOLEAN, INT64, DType
 from ..core.sizes import Int, Size, same, variables_of
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 Shape = tuple[Int, ...]
 SMALL = 64  # elements; a constant up to this may be a shape, and is worked out at once
 MOST_AXES = 32
-_DTYPES = {dtype.name: dtype for dtype in (*ALL, BOOL)}
+_DTYPES = {dtype.name: dtype for dtype in (*ALL, BOOLEAN)}
 
 
 class Declined(Exception):
@@ -54,8 +53,9 @@ class Op(NamedTuple):
     lower: Callable[[Lowering, Node], None] | None = None
     # As `fold`, for object arrays of ints and `Size`s, so that arithmetic on shapes leaves no step.
     fold_sizes: Callable[..., Any] | None = None
-    # Before lowering, from the last node back: asks for its inputs to be written where it would copy them.
-    direct: Callable[[Lowering, Node], None] | None = None
+    # Runs before lowering, from the last node back. It enters in `Lowering.wanted` where its inputs should be
+    # written, so that it need not copy them.
+    request: Callable[[Lowering, Node], None] | None = None
 
 
 OPS: dict[str, Op] = {
@@ -80,11 +80,11 @@ class Node:
     ) -> None:
         self.graph, self.op, self.inputs, self.attributes = graph, op, tuple(inputs), attributes
         self.shape, self.dtype = shape, dtype
-        self.roles: tuple[str, ...] = ()  # name the inputs, where some are optional
-        self.names = graph.source  # of the reader's own nodes that it stands for
+        self.roles: tuple[str, ...] = ()  # a name for each input, where some are optional
+        self.names = graph.source  # of the file's or torch's nodes that it stands for
         self.users: dict[Node, int] = {}  # how often each reads it; empty unless a result depends on it
         self.static = False  # it depends only on constants and sizes
-        self.key: bytes | None = None  # if it is constant: the same in every graph of a model
+        self.key: bytes | None = None  # a constant's digest, which is the same in every graph of a model
         self.values: Any = None  # if it is small and has been worked out
         self.memo: Any = None  # what its lowering keeps from one class of sizes to the next
 
@@ -121,7 +121,7 @@ class Graph:
         self.source: tuple[str, ...] = ()  # the names that new nodes get
         self.inputs: list[Node] = []
         self.known: dict[Hashable, Node] = {}  # so that what is asked for twice is computed once
-        self._end = Node(self, "end", (), (), BOOL, {})
+        self._end = Node(self, "end", (), (), BOOLEAN, {})
 
     @property
     def outputs(self) -> tuple[Node, ...]:
@@ -150,7 +150,7 @@ class Graph:
         return self.named(name)
 
     def named(self, name: str) -> Node:
-        """As `weight`, but whatever is made from it is known to be, however small it is."""
+        """As `weight`, but even a small one keeps its name, so that its owner can replace it."""
         shape, dtype = self.weights.describe(name)
         return self.add("constant", (), shape, dtype_of(dtype), name=name)
 

@@ -28,7 +28,7 @@ Build = Callable[[Program, dict[str, Any]], str]
 class Place(NamedTuple):
     address: Any  # an `Address`, or a constant's own
     strides: tuple[Int, ...]
-    counts: bool = False  # there is no memory: each element is its own address
+    is_counter: bool = False  # it has no memory: each element's value is its own address, as in a range
 
 
 class Entry(NamedTuple):
@@ -56,13 +56,14 @@ class Lowering:
     def __init__(self, backend: CpuBackend, threads: Threads, scope: Scope) -> None:
         self.backend, self.threads, self.scope = backend, threads, scope
         self.entries: list[Entry] = []
-        self.wanted: dict[Node, Place] = {}  # where a node had best be written, which would save a copy
+        self.wanted: dict[Node, Place] = {}  # where writing a node's result would save a copy
         self._places: dict[Node, Place] = {}
         self._buffers: dict[str, int] = {}  # bytes
         self._constants: list[Any] = []
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """Remember a result, since a model's equal layers ask for the same ones."""
         if (made := self._made.get(key)) is None:
             made = self._made[key] = make()
         return made
@@ -88,7 +89,8 @@ class Lowering:
         return address_of(array)
 
     def in_memory(self, node: Node) -> Place:
-        if self.place(node).counts:
+        """As `place`, but a counter is written out first."""
+        if self.place(node).is_counter:
             self.put(node, self.copy_of(node, node.names))
         return self.place(node)
 
@@ -100,7 +102,7 @@ class Lowering:
             repeated = is_one(size) or (not same(size, to) and size == 1)
             # A step reads an operand of stride 0 before it looks at the size.
             strides.append(0 if repeated else node.dtype.itemsize if same(size, 0) else stride)
-        return Place(place.address, tuple(strides), place.counts)
+        return Place(place.address, tuple(strides), place.is_counter)
 
     def spec(self, node: Node) -> Spec:
         shape, strides = self.shape(node), self.in_memory(node).strides
@@ -126,7 +128,7 @@ class Lowering:
         self.put(node, self.wanted.get(node) or self.allocate(self.shape(node), node.dtype))
         return self._places[node]
 
-    def adjacent(self, node: Node) -> None:
+    def make_rows_contiguous(self, node: Node) -> None:
         """Copy it if need be, so that the elements along its last axis lie side by side."""
         if not (is_one(self.shape(node)[-1]) or same(self.place(node).strides[-1], node.dtype.itemsize)):
             self.put(node, self.copy_of(node, node.names))
@@ -142,7 +144,7 @@ class Lowering:
 
     def move(self, source: Place, target: Place, shape: Shape, dtype: DType, names: Iterable[str]) -> None:
         if not coincide(source, target, shape):
-            operands = [Operand(dtype, place.strides, place.counts) for place in (source, target)]
+            operands = [Operand(dtype, place.strides, place.is_counter) for place in (source, target)]
             copying = Expression((Term("load", dtype, operand=0),), ((0, 1),))
             self.rows("copy", names, copying, shape, None, operands, [source.address, target.address])
 
@@ -211,6 +213,7 @@ class Lowering:
 
 
 def _filled(words: list[Any], places: Mapping[str, Any]) -> list[Any]:
+    """A template's record, with each operand's name replaced by its place."""
     filled = words.copy()
     for index in [index for index, word in enumerate(words) if type(word) is not int]:
         if type(word := words[index]) is Address:
@@ -221,6 +224,7 @@ def _filled(words: list[Any], places: Mapping[str, Any]) -> list[Any]:
 
 
 def coincide(first: Place, second: Place, shape: Shape) -> bool:
+    """Whether every element lies at the same address in both."""
     if type(first.address) is not Address or first.address.slot != second.address.slot:
         return False
     long = [axis for axis, size in enumerate(shape) if not is_one(size)]

@@ -77,8 +77,8 @@ class _Reading:
             formulas = simpler
         self.graph, self.shapes, self.steps = graph, formulas, schedule(graph)
         self.guards = [(_HOLDS[test], size) for (test, _), size in scope.guards.items()]
-        self.directing = [
-            node for node in reversed(graph.order()) if OPS[node.op].direct and not node.constant
+        self._requesting = [
+            node for node in reversed(graph.order()) if OPS[node.op].request and not node.constant
         ]
         pasts = {index: overwritten_input(node) for index, node in enumerate(graph.outputs)}
         self.overwritable = {index: graph.inputs.index(past) for index, past in pasts.items() if past}
@@ -149,8 +149,8 @@ class _Reading:
             for index, node in enumerate(self.graph.outputs)
         ]
         lowering.wanted.update(targets)
-        for node in self.directing:
-            OPS[node.op].direct(lowering, node)  # type: ignore[misc]
+        for node in self._requesting:
+            OPS[node.op].request(lowering, node)  # type: ignore[misc]
         for step in self.steps:
             if isinstance(step, RowStep):
                 step.lower(lowering)

@@ -130,10 +130,9 @@ def revised(node: Node, dtype: DType | None = None, shape: Any = None, **changes
     operands |= _typed(
         {role: operands.pop(role) for role in changes if role in operands and role in _PARAMETERS}
     )
-    result = node.graph.add(
+    return node.graph.add(
         "product", dict(sorted(operands.items())), shape or node.shape, dtype or node.dtype, form=form
     )
-    return result
 
 
 def scaling_of(operands: Mapping[str, Node], side: str) -> Scaling | None:
@@ -149,7 +148,7 @@ def scaling_of(operands: Mapping[str, Node], side: str) -> Scaling | None:
 
 
 class _Setup:
-    """What does not depend on the sizes."""
+    """The part of a product's lowering that does not depend on the sizes, kept in `Node.memo`."""
 
     def __init__(self, node: Node) -> None:
         operands, form = node.operands, node.attributes["form"]
@@ -190,7 +189,7 @@ def _lower(lowering: Lowering, node: Node) -> None:
         return
     setup = node.memo = node.memo or _Setup(node)
     if convolution:
-        lowering.adjacent(operands["a"])
+        lowering.make_rows_contiguous(operands["a"])
     arrays = {"a": operands["a"], "out": node, **setup.varying} | (
         {} if setup.packed else {"b": operands["b"]}
     )

@@ -63,12 +63,12 @@ def _wanted_before(lowering: Lowering, node: Node) -> Place | None:
     return None if wanted is None or strides is None else wanted._replace(strides=tuple(strides))
 
 
-def _direct_reshape(lowering: Lowering, node: Node) -> None:
+def _request_reshape(lowering: Lowering, node: Node) -> None:
     if wanted := _wanted_before(lowering, node):
         lowering.wanted.setdefault(node.inputs[0], wanted)
 
 
-def _direct_transpose(lowering: Lowering, node: Node) -> None:
+def _request_transpose(lowering: Lowering, node: Node) -> None:
     """Only if rows stay whole, or for what is a copy anyway: other steps are slow to scatter a row."""
     wanted, (x,), order = lowering.wanted.get(node), node.inputs, node.attributes["order"]
     is_copy = x.op == "reshape" and x.inputs[0].op == "transpose"
@@ -86,7 +86,7 @@ def _lower_slice(lowering: Lowering, node: Node) -> None:
     (axis, start, step), place = node.attributes.values(), lowering.place(node.inputs[0])
     address = place.address + lowering.scope.resolve(start) * place.strides[axis]
     lowering.put(
-        node, Place(address, replaced(place.strides, axis, place.strides[axis] * step), place.counts)
+        node, Place(address, replaced(place.strides, axis, place.strides[axis] * step), place.is_counter)
     )
 
 
@@ -102,7 +102,7 @@ def _parts_of(lowering: Lowering, node: Node, whole: Place) -> list[tuple[Node, 
     return parts
 
 
-def _direct_concat(lowering: Lowering, node: Node) -> None:
+def _request_concat(lowering: Lowering, node: Node) -> None:
     wanted = lowering.wanted
     if node not in wanted:
         wanted[node] = _already_joined(lowering, node) or lowering.allocate(lowering.shape(node), node.dtype)
@@ -128,18 +128,20 @@ def _lower_concat(lowering: Lowering, node: Node) -> None:
     lowering.new(node)
 
 
-def _moving(fold: Callable[..., NDArray[Any]], lower: Any, direct: Any = None) -> Op:
-    return Op(fold, lower, fold, direct)
+def _rearranging(fold: Callable[..., NDArray[Any]], lower: Any, request: Any = None) -> Op:
+    return Op(fold, lower, fold, request)
 
 
 OPS.update(
-    reshape=_moving(lambda node, x: x.reshape(tuple(map(int, node.shape))), _lower_reshape, _direct_reshape),
-    transpose=_moving(
-        lambda node, x: x.transpose(node.attributes["order"]), _lower_transpose, _direct_transpose
+    reshape=_rearranging(
+        lambda node, x: x.reshape(tuple(map(int, node.shape))), _lower_reshape, _request_reshape
     ),
-    slice=_moving(_fold_slice, _lower_slice),
-    expand=_moving(lambda node, x: np.broadcast_to(x, tuple(map(int, node.shape))), _lower_expand),
-    concat=_moving(
-        lambda node, *parts: np.concatenate(parts, node.attributes["axis"]), _lower_concat, _direct_concat
+    transpose=_rearranging(
+        lambda node, x: x.transpose(node.attributes["order"]), _lower_transpose, _request_transpose
+    ),
+    slice=_rearranging(_fold_slice, _lower_slice),
+    expand=_rearranging(lambda node, x: np.broadcast_to(x, tuple(map(int, node.shape))), _lower_expand),
+    concat=_rearranging(
+        lambda node, *parts: np.concatenate(parts, node.attributes["axis"]), _lower_concat, _request_concat
     ),
 )

@@ -36,7 +36,7 @@ def _lower(add: Callable[..., Any], lowering: Lowering, node: Node) -> None:
     lowering.new(node)
     if any(size == 0 for size in lowering.shape(node)):
         return
-    lowering.adjacent(x)
+    lowering.make_rows_contiguous(x)
     specs = lowering.spec(x), lowering.spec(node)
 
     def build(program: Program, places: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Checking what a call gives: its inputs, the outputs that it names, and the arrays that receive them."""
+"""A call's inputs: checking them, and making smaller ones to warm up on."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from ..core.arrays import as_array, tensor_of
 from ..core.scope import class_tops
 from ..graph.ir import dtype_of
 from .metadata import NodeArg
+
+_Group = tuple[int, tuple[int, ...]]  # axes that shrink together: their position, and the sizes to try
 
 
 def is_tensor(value: Any) -> bool:
@@ -102,10 +104,8 @@ def smaller_feeds(
 
     `chosen` has the sizes for those axes of inputs that have classes of their own.
     """
-    axes: dict[
-        tuple[str, int], tuple[int, tuple[int, ...]]
-    ] = {}  # each open one's group, ending in its sizes
-    by_name: dict[Any, tuple[int, tuple[int, ...]]] = {}
+    axes: dict[tuple[str, int], _Group] = {}  # for each open axis of each input
+    by_name: dict[Any, _Group] = {}
     for each in inputs:
         for axis, size in enumerate(values[each.name].shape if each.dtype else ()):
             name = each.shape[axis] if each.ranked else None

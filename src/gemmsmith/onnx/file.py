@@ -21,6 +21,7 @@ from .tensors import read_sparse, read_tensor
 
 MOST_NODES = 1_000_000  # with local functions written out
 _LITERALS = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -38,6 +39,11 @@ class FileNode(NamedTuple):
     @property
     def kind(self) -> str:
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def is_random(self) -> bool:
+        """Dropout can be only if it is given the input `training_mode`."""
+        return self.op_type.startswith(_RANDOM) or (self.op_type == "Dropout" and len(self.inputs) > 2)
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op_type})"

@@ -20,12 +20,13 @@ from ..graph.ir import WrongSize
 from ..graph.report import Report, StepReport
 from ..graph.settings import Settings
 from .caches import GrowingCaches, grows_in_place
+from .cutting import cut
 from .fallback import Fallback
 from .feed import as_tensor, is_tensor, read_feed, smaller_feeds
 from .file import FileNode, ModelFile
 from .metadata import ModelMetadata, NodeArg
 from .operators import operator_for
-from .stages import NativeStage, ReferenceStage, Refusal, Stage, cut
+from .stages import NativeStage, ReferenceStage, Refusal, Stage
 from .targets import arrays_to_write, check_target, read_targets
 
 _Result = TypeVar("_Result")
@@ -103,6 +104,7 @@ class InferenceSession:
                 self._read_ahead(stages, error.__cause__.corrections)
 
     def _attempt(self, action: Callable[[list[Stage]], _Result], warn: bool = True) -> _Result:
+        """Do `action`. Each time that a node proves to have no native step, cut the model again and retry."""
         while True:
             try:
                 return action(self._stages)
@@ -142,6 +144,7 @@ class InferenceSession:
         targets = {} if out is None else read_targets(self._names, out)
         values = self._attempt(lambda stages: self._run_stages(stages, dict(feed), targets))
         results = {name: self._result(name, values, feed) for name in (*names, *targets)}
+        # The targets that no program could write directly. All are checked before any is written.
         late = {name: target for name, target in targets.items() if results[name] is not target}
         for name, target in late.items():
             check_target(name, target, results[name].shape, results[name].dtype, feed.values())
@@ -180,16 +183,11 @@ class InferenceSession:
         return values
 
     def _result(self, name: str, values: Mapping[str, Any], feed: Mapping[str, Any]) -> Any:
-        """The caller's own: not an input, a weight, or a view that `onnx.reference` took of one."""
+        """An output, copied if it may be an input, a weight, or a view that `onnx.reference` took of one."""
         value = values[name] if name in values else self._file.weights.values(name)
-        if (
-            len(self._stages) == 1
-            and name in values
-            and name not in feed
-            and type(self._stages[0]) is NativeStage
-        ):
-            return value
-        return value.copy() if isinstance(value, np.ndarray) else value
+        one_call = len(self._stages) == 1 and type(self._stages[0]) is NativeStage
+        is_new = one_call and name in values and name not in feed
+        return value if is_new or not isinstance(value, np.ndarray) else value.copy()
 
     def explain(self, input_feed: Mapping[str, Any]) -> Report:
         """The steps of this call, each with its kernel and the nodes that it fuses. It prints as a table."""
@@ -207,7 +205,8 @@ class InferenceSession:
             if isinstance(stage, NativeStage):
                 model, arrays = stage.model(values)
                 steps += model.report(arrays, timed, self._threads)
-                self._run_stages([stage] if stage is not stages[-1] else [], values, {})
+                if stage is not stages[-1]:  # later stages need its results
+                    self._run_stages([stage], values, {})
                 continue
             start, node = time.perf_counter(), stage.node
             stage.run(values)

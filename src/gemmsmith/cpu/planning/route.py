@@ -20,9 +20,9 @@ _LONGEST_MERGED = 256  # bytes; taps up to this are joined along the filter's ro
 class Route(NamedTuple):
     multiplier: Multiplier
     weights: Format  # as stored
-    segments: int
-    run: int
-    merged_taps: int
+    segments: int  # separate runs of memory that make up a row of A: one, except in a convolution
+    run: int  # values in each
+    merged_taps: int  # a convolution's taps in each
     stage_a: bool
     pack_b: bool
     expand_b: bool

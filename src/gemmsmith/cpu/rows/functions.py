@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from ...core import expression
-from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ...core.dtypes import BFLOAT16, BOOLEAN, FLOAT16, FLOAT32, DType
 from ...core.epilogue import ACTIVATIONS
-from ..compiler.ir import BOOL, F32, I32, I64, U8, Type, Value, constant, select, type_of
+from ...core.expression import SCAN
+from ..compiler.ir import BOOL, F32, I32, I64, Type, Value, constant, select, type_of
 from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
 from ..compiler.vectors import convert, storage_type
@@ -18,11 +18,11 @@ from . import elementary
 
 
 def working_type(dtype: DType) -> Type:
-    return BOOL if dtype is expression.BOOL else F32 if dtype in (FLOAT16, BFLOAT16) else type_of(dtype)
+    return BOOL if dtype is BOOLEAN else F32 if dtype in (FLOAT16, BFLOAT16) else type_of(dtype)
 
 
 def from_storage(isa: Isa, stored: Value, dtype: DType) -> Value:
-    if dtype is expression.BOOL:
+    if dtype is BOOLEAN:
         truth: Value = stored != 0
         return truth
     return convert(isa, stored, dtype, FLOAT32) if dtype in (FLOAT16, BFLOAT16) else stored
@@ -31,11 +31,11 @@ def from_storage(isa: Isa, stored: Value, dtype: DType) -> Value:
 def to_storage(isa: Isa, value: Value, dtype: DType) -> Value:
     if dtype in (FLOAT16, BFLOAT16):
         return convert(isa, value, FLOAT32, dtype)
-    return value.to(U8 if dtype is expression.BOOL else storage_type(dtype))
+    return value.to(storage_type(dtype))
 
 
 def cast(isa: Isa, value: Value, dtype: DType) -> Value:
-    if dtype is expression.BOOL:
+    if dtype is BOOLEAN:
         truth: Value = value != 0
         return truth
     if value.type.is_float and not dtype.is_float and dtype.bits < 32:
@@ -118,7 +118,7 @@ COMBINERS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "reduce_prod": (operator.mul, 1.0),
     "reduce_max": (larger, -constants.inf),
     "reduce_min": (smaller, constants.inf),
-    expression.SCAN: (operator.add, 0.0),
+    SCAN: (operator.add, 0.0),
 }
 
 

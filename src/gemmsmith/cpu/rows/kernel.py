@@ -60,11 +60,11 @@ class Job(Record):
     outer = Table()  # for each axis around the runs, innermost first: its size, then every operand's stride
 
 
-class Reading(NamedTuple):
+class OperandForm(NamedTuple):
     """What the code must know of an operand."""
 
     dtype: DType
-    counts: bool  # it is a counter, with no memory
+    is_counter: bool
     by_row: bool
     by_depth: bool
     columns: Literal["same", "contiguous", "strided"]
@@ -74,7 +74,7 @@ class Reading(NamedTuple):
 class Rows:
     isa: Isa
     expression: Expression
-    operands: tuple[Reading, ...]
+    operands: tuple[OperandForm, ...]
     across: bool
     exports: ClassVar[tuple[str, ...]] = ("task",)
 
@@ -84,8 +84,8 @@ class Rows:
             give(constant(I64, 0))
 
 
-class _Place(NamedTuple):
-    """The vector that is being emitted."""
+class _Vector(NamedTuple):
+    """Where the vector that is being emitted lies."""
 
     column: Value
     live: Value | None = None  # how many of its lanes count; None for all
@@ -96,8 +96,8 @@ class _Task:
     def __init__(self, rows: Rows, job: Job, index: Value) -> None:
         self._rows, self._job, self._index, self._math = rows, job, index, VectorMath(rows.isa)
         self._terms, self._operands = rows.expression.terms, rows.operands
-        self._varies: list[bool] = []  # during a pass
-        self._passes: list[int] = []  # how many must end before a term is known
+        self._varies: list[bool] = []  # whether each term changes during a pass
+        self._passes: list[int] = []  # how many passes must end before each term is known
         for term in self._terms:
             reduces = term.op in REDUCTIONS
             varies = any(self._varies[argument] for argument in term.arguments) or term.op == SCAN
@@ -111,8 +111,9 @@ class _Task:
         self._scans: dict[int, Variable] = {}
 
     def _moves(self, operand: int) -> bool:
-        reading = self._operands[operand]
-        return reading.by_depth if self._rows.across else reading.columns != "same"
+        """Whether a pass goes through several of its elements."""
+        form = self._operands[operand]
+        return form.by_depth if self._rows.across else form.columns != "same"
 
     def _choose_lanes(self) -> int:
         rows, terms = self._rows, self._terms
@@ -138,12 +139,12 @@ class _Task:
             count = minimum(job.run - within, last - row.value)
             with loop(within, within + count) as position:
                 self._starts = [
-                    start + position * cursor.row_stride if reading.by_row else start
-                    for start, cursor, reading in zip(starts, self._cursors, self._operands, strict=True)
+                    start + position * cursor.row_stride if form.by_row else start
+                    for start, cursor, form in zip(starts, self._cursors, self._operands, strict=True)
                 ]
                 if self._rows.across:
-                    for place in self._vectors(first, stop):
-                        self._all_passes(place, lambda place=place: self._depths(place))  # type: ignore[misc]
+                    for vector in self._vectors(first, stop):
+                        self._all_passes(vector, lambda vector=vector: self._depths(vector))  # type: ignore[misc]
                 else:
                     self._all_passes(None, lambda: self._vectors(first, stop))
             row.add(count)
@@ -158,26 +159,26 @@ class _Task:
             size = entry.load(I64)
             position = rest.value % size
             rest.set(rest.value // size)
-            for number, (start, reading) in enumerate(zip(starts, self._operands, strict=True)):
-                if reading.by_row:
+            for number, (start, form) in enumerate(zip(starts, self._operands, strict=True)):
+                if form.by_row:
                     start.add(position * (entry + (8 + 8 * number)).load(I64))
         return [start.value for start in starts]
 
-    def _vectors(self, first: Value, stop: Value) -> Iterator[_Place]:
+    def _vectors(self, first: Value, stop: Value) -> Iterator[_Vector]:
         """Yields once inside the loop over whole vectors, and once for the rest."""
         whole = first + round_down(stop - first, self._lanes)
         with loop(first, whole, self._lanes, lands=True) as column:
-            yield _Place(column)
+            yield _Vector(column)
         if self._lanes > 1:
             with when(whole < stop):
-                yield _Place(whole, stop - whole)
+                yield _Vector(whole, stop - whole)
 
-    def _depths(self, place: _Place) -> Iterator[_Place]:
+    def _depths(self, vector: _Vector) -> Iterator[_Vector]:
         with loop(0, self._job.depth) as depth:
-            yield place._replace(depth=depth)
+            yield vector._replace(depth=depth)
 
-    def _all_passes(self, outside: _Place | None, places: Callable[[], Iterator[_Place]]) -> None:
-        """`outside` is the vector of values that stay during a pass; None if they are scalars."""
+    def _all_passes(self, outside: _Vector | None, vectors: Callable[[], Iterator[_Vector]]) -> None:
+        """`vectors` emits the loop of a pass. What does not vary in it lies at `outside`, or is scalar."""
         terms, known = self._terms, dict[int, Value]()
         for number in range(max(self._passes) + 1):
             for position in range(len(terms)):
@@ -196,8 +197,8 @@ class _Task:
             }
             if inside or totals:
                 self._scans = {i: self._total(i) for i, term in enumerate(terms) if term.op == SCAN}
-                for place in places():
-                    self._step(dict(known), place, inside, totals)
+                for vector in vectors():
+                    self._emit_vector(dict(known), vector, inside, totals)
             for position, total in totals.items():
                 combine = COMBINERS[terms[position].op][0]
                 known[position] = total.value if self._rows.across else reduce_lanes(total.value, combine)
@@ -205,41 +206,41 @@ class _Task:
     def _total(self, position: int) -> Variable:
         return Variable(identity_of(self._terms[position].op, self._terms[position].dtype).splat(self._lanes))
 
-    def _step(
+    def _emit_vector(
         self,
         known: dict[int, Value],
-        place: _Place,
+        vector: _Vector,
         stores: list[tuple[int, int]],
         totals: dict[int, Variable],
     ) -> None:
         for position, total in totals.items():
             term = self._terms[position]
-            value = self._spread(self._value(term.arguments[0], known, place), place)
+            value = self._spread(self._value(term.arguments[0], known, vector), vector)
             combined = COMBINERS[term.op][0](total.value, value)
-            if place.live is not None:
-                combined = select(first_lanes(place.live, self._lanes), combined, total.value)
+            if vector.live is not None:
+                combined = select(first_lanes(vector.live, self._lanes), combined, total.value)
             total.set(combined)
         for value, operand in [
-            (self._value(position, known, place), operand) for position, operand in stores
+            (self._value(position, known, vector), operand) for position, operand in stores
         ]:
-            self._store(self._spread(value, place), operand, place)
+            self._store(self._spread(value, vector), operand, vector)
 
-    def _spread(self, value: Value, place: _Place | None) -> Value:
-        return value if place is None or value.type.lanes else value.splat(self._lanes)
+    def _spread(self, value: Value, vector: _Vector | None) -> Value:
+        return value if vector is None or value.type.lanes else value.splat(self._lanes)
 
-    def _value(self, position: int, known: dict[int, Value], place: _Place | None) -> Value:
+    def _value(self, position: int, known: dict[int, Value], vector: _Vector | None) -> Value:
         if position in known:
             return known[position]
         term, isa = self._terms[position], self._rows.isa
-        arguments = [self._value(argument, known, place) for argument in term.arguments]
+        arguments = [self._value(argument, known, vector) for argument in term.arguments]
         if term.operand >= 0:
-            value = self._load(term.operand, place, *arguments)
+            value = self._load(term.operand, vector, *arguments)
         else:
-            arguments = [self._spread(argument, place) for argument in arguments]
+            arguments = [self._spread(argument, vector) for argument in arguments]
             if term.op == "cast":
                 value = cast(isa, arguments[0], term.dtype)
             elif term.op in ("index", "position"):
-                value = self._checked(position, arguments[0], arguments[1], place)
+                value = self._checked(position, arguments[0], arguments[1], vector)
             elif term.op == SCAN:
                 self._scans[position].add(arguments[0])
                 value = self._scans[position].value
@@ -248,59 +249,59 @@ class _Task:
         known[position] = value
         return value
 
-    def _checked(self, position: int, index: Value, limit: Value, place: _Place | None) -> Value:
+    def _checked(self, position: int, index: Value, limit: Value, vector: _Vector | None) -> Value:
         wrong = (index >= limit) | (index < (0 - limit if self._terms[position].op == "index" else 0))
-        if place is None:
+        if vector is None:
             with when(wrong):
                 give(failure_code(position, index))
         else:
-            wrong = wrong if place.live is None else wrong & first_lanes(place.live, self._lanes)
+            wrong = wrong if vector.live is None else wrong & first_lanes(vector.live, self._lanes)
             with when(reduce_lanes(wrong, lambda x, y: x | y)):
                 culprit = reduce_lanes(select(wrong, index, 0), lambda x, y: select(x != 0, x, y))
                 give(failure_code(position, culprit))
         return select(index < 0, index + limit, index)
 
-    def _offset(self, operand: int, place: _Place | None) -> Value:
+    def _offset(self, operand: int, vector: _Vector | None) -> Value:
         """Of the first lane."""
-        reading, cursor, offset = self._operands[operand], self._cursors[operand], self._starts[operand]
-        if place is not None and place.depth is not None and reading.by_depth:
-            offset = offset + place.depth * cursor.depth_stride
-        if place is not None and reading.columns != "same":
-            step = reading.dtype.itemsize if reading.columns == "contiguous" else cursor.column_stride
-            offset = offset + place.column * step
+        form, cursor, offset = self._operands[operand], self._cursors[operand], self._starts[operand]
+        if vector is not None and vector.depth is not None and form.by_depth:
+            offset = offset + vector.depth * cursor.depth_stride
+        if vector is not None and form.columns != "same":
+            step = form.dtype.itemsize if form.columns == "contiguous" else cursor.column_stride
+            offset = offset + vector.column * step
         return offset
 
-    def _load(self, operand: int, place: _Place | None, further: Value | None = None) -> Value:
-        reading, lanes, isa = self._operands[operand], self._lanes, self._rows.isa
-        type, offset = storage_type(reading.dtype), self._offset(operand, place)
+    def _load(self, operand: int, vector: _Vector | None, further: Value | None = None) -> Value:
+        form, lanes, isa = self._operands[operand], self._lanes, self._rows.isa
+        type, offset = storage_type(form.dtype), self._offset(operand, vector)
         if further is not None and not further.type.lanes:
             offset, further = offset + further, None
-        if place is None or (reading.columns == "same" and further is None):
-            stored = offset.to(type) if reading.counts else offset.to(PTR).load(type)
-            return self._spread(from_storage(isa, stored, reading.dtype), place)
-        if reading.columns == "contiguous" and further is None and not reading.counts:
-            return from_storage(isa, load_lanes(isa, offset.to(PTR), type * lanes, place.live), reading.dtype)
+        if vector is None or (form.columns == "same" and further is None):
+            stored = offset.to(type) if form.is_counter else offset.to(PTR).load(type)
+            return self._spread(from_storage(isa, stored, form.dtype), vector)
+        if form.columns == "contiguous" and further is None and not form.is_counter:
+            return from_storage(isa, load_lanes(isa, offset.to(PTR), type * lanes, vector.live), form.dtype)
         step = self._cursors[operand].column_stride
-        if reading.counts:
+        if form.is_counter:
             counts: Value = constant(I64 * lanes, range(lanes)) * step + offset
             return counts.to(type)
         stored = constant(type * lanes, 0)
         for lane in range(lanes):
             # A lane that does not count reads the last one that does.
-            source = lane if place.live is None else minimum(place.live - 1, lane)
+            source = lane if vector.live is None else minimum(vector.live - 1, lane)
             address = offset + step * source + (0 if further is None else further.lane(source))
             stored = stored.with_lane(lane, address.to(PTR).load(type))
-        return from_storage(isa, stored, reading.dtype)
+        return from_storage(isa, stored, form.dtype)
 
-    def _store(self, value: Value, operand: int, place: _Place | None) -> None:
-        reading, isa, step = self._operands[operand], self._rows.isa, self._cursors[operand].column_stride
-        address, stored = self._offset(operand, place).to(PTR), to_storage(isa, value, reading.dtype)
-        if place is None:
+    def _store(self, value: Value, operand: int, vector: _Vector | None) -> None:
+        form, isa, step = self._operands[operand], self._rows.isa, self._cursors[operand].column_stride
+        address, stored = self._offset(operand, vector).to(PTR), to_storage(isa, value, form.dtype)
+        if vector is None:
             address.store(stored)
-        elif reading.columns == "contiguous":
-            store_lanes(isa, address, stored, place.live)
-        elif place.live is not None:
-            store_lanes(isa, address, stored, place.live, step)
+        elif form.columns == "contiguous":
+            store_lanes(isa, address, stored, vector.live)
+        elif vector.live is not None:
+            store_lanes(isa, address, stored, vector.live, step)
         else:
             for lane in range(self._lanes):
                 (address + step * lane).store(stored.lane(lane))

@@ -15,7 +15,7 @@ from ..planning.cost import CLOCK
 from ..planning.table import CpuTable
 from ..runtime.program import Program, Step
 from .functions import CYCLES, read_failure
-from .kernel import Cursor, Job, Reading, Rows
+from .kernel import Cursor, Job, OperandForm, Rows
 
 _ROW_CYCLES = 12  # to start a row, and to end it with a partial vector
 _STRIDED_CYCLES = 1.5  # for each element
@@ -28,12 +28,22 @@ _FEW_ROWS = 16
 class Operand(NamedTuple):
     dtype: DType
     strides: tuple[Int, ...]  # along each axis of the step, and 0 where it is broadcast
-    counts: bool = False  # it has no memory: its "address" is its first value, and strides add to that
+    is_counter: bool = False  # it has no memory: its "address" is its first value, and strides add to that
 
 
 class _Axis(NamedTuple):
     size: Int
     strides: tuple[Int, ...]  # of each operand
+
+
+class _Loops(NamedTuple):
+    """The axes of a step, as the kernel nests them."""
+
+    outer: list[_Axis]  # innermost first
+    run: _Axis  # rows that lie evenly spaced
+    depth: _Axis  # the reduced axis if `across`; otherwise of size one
+    inner: _Axis  # along the lanes
+    across: bool
 
 
 def add_rows(
@@ -58,31 +68,17 @@ def add_rows(
     reduced = axes.pop(axis) if axis is not None else None
     if any(each.size == 0 for each in axes):
         return "nothing"
-    unit = _Axis(1, (0,) * len(operands))
-    axes = _merged(axes, [operand for _, operand in expression.stores])
-    inner = min(
-        [*([reduced] if reduced else []), *reversed(axes)] or [unit], key=lambda a: _cost(a, operands)
-    )
-    across = reduced is not None and inner is not reduced
-    depth = reduced if reduced and across else unit
-    run, *outer = [each for each in reversed(axes) if each is not inner] or [unit]
-    readings = tuple(
-        Reading(
-            operand.dtype,
-            operand.counts,
-            by_row=any(not same(each.strides[i], 0) for each in (run, *outer)),
-            by_depth=not same(depth.strides[i], 0),
-            columns=_placement(inner.strides[i], operand),
-        )
-        for i, operand in enumerate(operands)
-    )
-    rows, isa = math.prod(each.size for each in (run, *outer)), table.vector_isa
+    results = [operand for _, operand in expression.stores]
+    loops, isa = _choose_loops(_merged(axes, results), reduced, operands), table.vector_isa
+    outer, run, depth, inner, across = loops
+    forms = tuple(_form(index, operand, loops) for index, operand in enumerate(operands))
+    rows = math.prod(each.size for each in (run, *outer))
     arithmetic = sum(CYCLES.get(term.op, 1) for term in expression.terms) * 4 / isa.vector_bytes
     cycles = top(rows) * top(depth.size) * top(inner.size) * (arithmetic + _cost(inner, operands))
     threads = max(1, min(program.threads.count, int(cycles / _WORTH_A_THREAD)))
     tasks = threads * max(1, min(int(cycles / threads / _TASK_CYCLES), _MOST_TASKS_A_THREAD))
     # Rows that interleave in a result, as an image's few channels do, share lines and so stay in one task.
-    woven = inner is not reduced and any(readings[i].columns == "strided" for _, i in expression.stores)
+    woven = inner is not reduced and any(forms[index].columns == "strided" for index in results)
     units = math.prod(each.size for each in outer) if woven and top(run.size) < _FEW_ROWS else rows
     row_tasks = smallest(units, tasks)
     column_tasks = 1 if inner is reduced else max(1, min(tasks // top(units), top(inner.size) // 64))
@@ -103,10 +99,30 @@ def add_rows(
         outer_count=len(outer),
         outer=[word for each in outer for word in (each.size, *each.strides)],
     )
-    code = jit.load(Rows(isa, expression, readings, across))
+    code = jit.load(Rows(isa, expression, forms, across))
     error = (lambda failure: bad_index(*read_failure(failure))) if bad_index else None
     program.add(Step(code, job, row_tasks * column_tasks, threads, cycles / threads / CLOCK, error=error))
     return f"{isa.name}_{'columns' if across else 'rows'}"
+
+
+def _choose_loops(axes: list[_Axis], reduced: _Axis | None, operands: Sequence[Operand]) -> _Loops:
+    """The lanes run along the cheapest axis; among equals, the reduced one or else the innermost."""
+    unit = _Axis(1, (0,) * len(operands))
+    candidates = [*([reduced] if reduced else []), *reversed(axes)] or [unit]
+    inner = min(candidates, key=lambda axis: _cost(axis, operands))
+    across = reduced is not None and inner is not reduced
+    run, *outer = [each for each in reversed(axes) if each is not inner] or [unit]
+    return _Loops(outer, run, reduced if reduced and across else unit, inner, across)
+
+
+def _form(index: int, operand: Operand, loops: _Loops) -> OperandForm:
+    return OperandForm(
+        operand.dtype,
+        operand.is_counter,
+        by_row=any(not same(each.strides[index], 0) for each in (loops.run, *loops.outer)),
+        by_depth=not same(loops.depth.strides[index], 0),
+        columns=_placement(loops.inner.strides[index], operand),
+    )
 
 
 def _merged(axes: list[_Axis], results: list[int]) -> list[_Axis]:
@@ -125,13 +141,13 @@ def _merged(axes: list[_Axis], results: list[int]) -> list[_Axis]:
 def _placement(stride: Int, operand: Operand) -> Any:
     if same(stride, 0):
         return "same"
-    return "contiguous" if same(stride, operand.dtype.itemsize) and not operand.counts else "strided"
+    return "contiguous" if same(stride, operand.dtype.itemsize) and not operand.is_counter else "strided"
 
 
 def _cost(axis: _Axis, operands: Sequence[Operand]) -> float:
     """Cycles for each element, beside the arithmetic, if the lanes run along this axis."""
     pairs = zip(axis.strides, operands, strict=True)
     strided = sum(
-        _placement(stride, operand) == "strided" and not operand.counts for stride, operand in pairs
+        _placement(stride, operand) == "strided" and not operand.is_counter for stride, operand in pairs
     )
     return strided * _STRIDED_CYCLES + _ROW_CYCLES / min(max(top(axis.size), 1), 256)

@@ -30,7 +30,7 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from .frame import ARENA_SLOT, CONSTANT, RESULT_SLOT, SUPPLIED, Binding, Frame, Instruction, Opcode
-from .ndarrays import OBJECT_HEADER, Header
+from .ndarrays import OBJECT_HEADER, ArrayHeader
 from .pool import define_run
 from .team import Team
 
@@ -79,8 +79,8 @@ class Driver:
                 self._array((arguments + index * 8).load(PTR)).mix_class_into(key)
             give(call("PyLong_FromLongLong", PTR, key.value))
 
-    def _array(self, address: Value) -> Header:
-        return Header(address, self.object_header)
+    def _array(self, address: Value) -> ArrayHeader:
+        return ArrayHeader(address, self.object_header)
 
     def _perform(self, frame: Frame, arguments: Value, evaluate: Function, run_laps: Function) -> None:
         def decline_if(condition: Value) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...core.scope import Dimension, Scope
 from ...core.sizes import Atom, Int, Operation, Size
 from ..compiler.ir import Contents
-from .frame import CONSTANT, SUPPLIED, Binding, Frame, Header, Instruction, Opcode, Slot
+from .frame import CONSTANT, SUPPLIED, Binding, Frame, Instruction, Opcode, Slot, StepHeader
 from .ndarrays import kind_of, numpy_function
 from .program import ARENA, RESULT, Address, Program, Step
 from .team import TASK_BITS
@@ -134,7 +134,7 @@ def _laps(program: Program, scope: Scope) -> list[list[int]]:
 
 
 def _header(step: Step, lap_steps: int, lap_tasks: int) -> Contents:
-    return Header.of(
+    return StepHeader.of(
         task=step.code["task"],
         begin=step.code.get("begin", 0),
         end=step.code.get("end", 0),

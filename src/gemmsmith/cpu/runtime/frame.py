@@ -1,4 +1,4 @@
-"""A compiled program: one array of 8-byte words, which `program` writes and `entry` and `pool` read.
+"""A compiled program: one array of 8-byte words, which `executable` writes and `driver` and `team` read.
 
 It holds these records, the steps' own, and the values of the sizes that vary from call to call.
 """
@@ -55,7 +55,7 @@ class Binding(Record):
     offset = Field()
 
 
-class Header(Record):
+class StepHeader(Record):
     """What the runtime knows of a step."""
 
     task = Field(PTR)
@@ -114,8 +114,8 @@ class Frame(Record):
     def slot(self, index: Value | int) -> Slot:
         return Slot(self.slots + index * Slot.size)
 
-    def step(self, index: Value) -> Header:
-        return Header(self.steps + index * Header.size)
+    def step(self, index: Value) -> StepHeader:
+        return StepHeader(self.steps + index * StepHeader.size)
 
     def word(self, offset: Value) -> Value:
         value: Value = (self.address + offset).load(I64)

@@ -39,7 +39,7 @@ _API = {"PyArray_Return": 76, "PyArray_Empty": 184}  # places in NumPy's table o
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ divided by the golden ratio
 
 
-class Header:
+class ArrayHeader:
     """The fields of the ndarray at `address`."""
 
     def __init__(self, address: Value, object_header: int) -> None:

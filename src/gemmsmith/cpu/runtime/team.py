@@ -25,7 +25,7 @@ from ..compiler.ir import (
 )
 from ..compiler.isa import Isa
 from ..host.threads import MOST_THREADS
-from .frame import Frame, Header
+from .frame import Frame, StepHeader
 from .spinning import Spinner
 
 _APART = 128  # bytes between counters: a pair of cache lines, since they are fetched in pairs
@@ -100,7 +100,7 @@ class _Turn:
     """One thread's part in one step."""
 
     def __init__(
-        self, team: Team, step: Header, index: Value, tasks: Value, threads: Value, scratch: Value
+        self, team: Team, step: StepHeader, index: Value, tasks: Value, threads: Value, scratch: Value
     ) -> None:
         self._team, self._step, self._index, self._scratch = team, step, index, scratch
         self._tasks, self._threads = tasks, threads

@@ -16,17 +16,17 @@ from .table import rewrite
 _ORDER = ("residual", "activation", "gate", "end")
 
 
-def is_open(product: Node, user: Node, stage: str) -> bool:
-    """Whether only `user` reads this product, which has nothing in its epilogue from `stage` on."""
+def is_open(product: Node, user: Node, part: str) -> bool:
+    """Whether only `user` reads this product, which has nothing in its epilogue from `part` on."""
     if product.op != "product" or not product.used_once or not same_shape(product.shape, user.shape):
         return False
     present = (*product.roles, *["activation"] * (product.attributes["form"].activation is not None))
-    return product.dtype.is_float and not any(later in present for later in _ORDER[_ORDER.index(stage) :])
+    return product.dtype.is_float and not any(later in present for later in _ORDER[_ORDER.index(part) :])
 
 
-def _products_in(node: Node, stage: str) -> Iterator[tuple[Node, Node]]:
+def _products_in(node: Node, part: str) -> Iterator[tuple[Node, Node]]:
     """Each operand that is an open product, with the other operand."""
-    return (pair for pair in (node.inputs, node.inputs[::-1]) if is_open(pair[0], node, stage))  # type: ignore[misc]
+    return (pair for pair in (node.inputs, node.inputs[::-1]) if is_open(pair[0], node, part))  # type: ignore[misc]
 
 
 def constant_row(node: Node, product: Node) -> Node | None:

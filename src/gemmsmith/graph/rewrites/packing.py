@@ -17,11 +17,8 @@ from .table import rewrite, substitute
 
 _MOST_SIBLINGS = 16
 _FOUR_BITS = ("int4", "uint4")
-_BY_COLUMN = {
-    "bias": (0, FLOAT32),
-    "b_scale": (1, FLOAT32),
-    "b_zero": (0, INT32),
-}  # with what stands for none
+# The operands that have a value for each column, and the value that stands in for an absent one.
+_BY_COLUMN = {"bias": (0, FLOAT32), "b_scale": (1, FLOAT32), "b_zero": (0, INT32)}
 
 
 @rewrite("epilogue", "product")
@@ -44,7 +41,7 @@ def precision(node: Node) -> Node | None:
     return revised(node, weights="int8" if is_head else settings.weights)
 
 
-def _merges(node: Node) -> object:
+def _merge_key(node: Node) -> object:
     """Products with the same input can be merged if they agree in this, and it is not None."""
     operands = node.operands
     if (
@@ -63,10 +60,10 @@ def _merges(node: Node) -> object:
 @rewrite("merge", "product")
 def shared_input(node: Node) -> Node | None:
     """Layers that read the same rows become one, which has one barrier and stages its input once."""
-    key, users = _merges(node), itertools.islice(node.operands["a"].users, _MOST_SIBLINGS)
+    key, users = _merge_key(node), itertools.islice(node.operands["a"].users, _MOST_SIBLINGS)
     siblings = [
         node,
-        *(user for user in users if user is not node and user.op == "product" and _merges(user) == key),
+        *(user for user in users if user is not node and user.op == "product" and _merge_key(user) == key),
     ]
     if key is None or len(siblings) == 1:
         return None

@@ -10,24 +10,24 @@ from ..views import peel
 
 # A rewrite gives a node with the same values to put in place of the one that it is shown, or else None.
 Rewrite = Callable[[Node], Node | None]
-Stage = Literal["simplify", "attention", "epilogue", "merge", "expand", "pack"]
+Pass = Literal["simplify", "attention", "epilogue", "merge", "expand", "pack"]
 
-REWRITES: dict[Stage, dict[str, list[Rewrite]]] = {stage: {} for stage in get_args(Stage)}
+REWRITES: dict[Pass, dict[str, list[Rewrite]]] = {pass_name: {} for pass_name in get_args(Pass)}
 
 
-def rewrite(stage: Stage, *ops: str) -> Callable[[Rewrite], Rewrite]:
-    """Enter a rewrite for the nodes with these operations. Those of a stage are tried in order of entry."""
+def rewrite(pass_name: Pass, *ops: str) -> Callable[[Rewrite], Rewrite]:
+    """Enter a rewrite for the nodes with these operations. Those of a pass are tried in order of entry."""
 
     def enter(function: Rewrite) -> Rewrite:
         for op in ops:
-            REWRITES[stage].setdefault(op, []).append(function)
+            REWRITES[pass_name].setdefault(op, []).append(function)
         return function
 
     return enter
 
 
 def optimize(graph: Graph) -> list[str]:
-    """One pass for each stage, from the inputs on. Gives the name of each rewrite that fired, in order."""
+    """Run each pass, from the inputs on. Gives the name of each rewrite that fired, in order."""
     fired = []
     for table in REWRITES.values():
         graph.known.clear()  # replacing inputs has made its keys stale

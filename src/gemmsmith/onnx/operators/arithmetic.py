@@ -9,7 +9,7 @@ from functools import reduce as fold
 from typing import Any
 
 from ...core.activation import Activation
-from ...core.expression import BOOL
+from ...core.dtypes import BOOLEAN
 from ...graph.arithmetic import (
     activate,
     apply,
@@ -223,7 +223,7 @@ def _arg_extreme(
 @reads("CumSum", constants=[1])
 def _cumsum(_: Context, x: Node, given: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
     axis = axis_of(int(sizes_of(given)[0]), x.rank)
-    if x.dtype is BOOL:
+    if x.dtype is BOOLEAN:
         raise TypeError("booleans cannot be summed")
 
     def turned(values: Node) -> Node:

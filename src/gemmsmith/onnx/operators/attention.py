@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...core.dtypes import FLOAT32, INT64
-from ...core.expression import BOOL
+from ...core.dtypes import BOOLEAN, FLOAT32, INT64
 from ...graph.arithmetic import apply, cast
 from ...graph.attention import attend, join_heads, split_heads
 from ...graph.indexing import counter, gather
@@ -19,7 +18,7 @@ from .table import MICROSOFT, Context, padded, reads
 
 def _masked(mask: Node | None, seen: Node, filler: float) -> Node:
     """A mask to add, from one more condition."""
-    if mask is not None and mask.dtype is BOOL:
+    if mask is not None and mask.dtype is BOOLEAN:
         mask = _masked(None, mask, -math.inf)
     term = apply("select", seen, seen.graph.constant(0, FLOAT32), filler)
     return term if mask is None else apply("add", cast(mask, FLOAT32), term)
@@ -61,7 +60,7 @@ def _attention(
     if (
         softcap
         or lengths
-        or (mask and (mask.shape[-1] != k.shape[2] or not (mask.dtype.is_float or mask.dtype is BOOL)))
+        or (mask and (mask.shape[-1] != k.shape[2] or not (mask.dtype.is_float or mask.dtype is BOOLEAN)))
     ):
         raise Declined("it caps its scores, or has a rare kind of mask")
     causal = bool(is_causal) and past + q.shape[2] == k.shape[2]

@@ -10,13 +10,12 @@ import sympy
 import torch
 from torch import SymInt, Tensor, fx
 
-from gemmsmith.core.dtypes import ALL, NIBBLES, DType
-from gemmsmith.core.expression import BOOL
+from gemmsmith.core.dtypes import ALL, BOOLEAN, NIBBLES, DType
 from gemmsmith.core.sizes import Int, largest, smallest
 from gemmsmith.graph.ir import Declined
 
 SYMBOLIC = (SymInt, torch.SymFloat, torch.SymBool)
-TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in (*ALL - NIBBLES, BOOL)}
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in (*ALL - NIBBLES, BOOLEAN)}
 _TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _GUESS = 64  # for a size that depends on a tensor's values
 _COMBINERS: dict[str, Callable[[Int, Int], Int]] = {

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from gemmsmith.core.activation import Activation
-from gemmsmith.core.dtypes import FLOAT32, FLOAT64, INT8, DType
-from gemmsmith.core.expression import BOOL
+from gemmsmith.core.dtypes import BOOLEAN, FLOAT32, FLOAT64, INT8, DType
 from gemmsmith.graph.arithmetic import activate, apply, cast, is_nan, sign, widened
 from gemmsmith.graph.composites import clamp, log1p, power
 from gemmsmith.graph.ir import Declined, Node, is_one
@@ -27,7 +26,7 @@ def _combine(context: Context, function: str, *operands: Any) -> Node:
     dtype = context.dtype
     if dtype.is_float and dtype.bits < 32 and not all(_fits(each, dtype) for each in operands):
         dtype = FLOAT32
-    function = _ON_BOOLS.get(function, function) if dtype is BOOL else function
+    function = _ON_BOOLS.get(function, function) if dtype is BOOLEAN else function
     return context.typed(apply(function, *(context.typed(each, dtype) for each in operands)))
 
 
@@ -97,7 +96,7 @@ def _compare(function: str, swapped: bool, context: Context, x: Any, y: Any) -> 
     ]
     dtype = element_type(torch.result_type(*stand_ins))  # type: ignore[arg-type]
     operands = [context.typed(each, dtype) for each in ((y, x) if swapped else (x, y))]
-    return apply(function, *(cast(each, INT8) if dtype is BOOL else each for each in operands))
+    return apply(function, *(cast(each, INT8) if dtype is BOOLEAN else each for each in operands))
 
 
 for _name, _function in {"eq": "eq", "lt": "lt", "le": "le", "gt": "lt", "ge": "le"}.items():
@@ -108,7 +107,7 @@ reads("isnan")(lambda _, x: is_nan(x))
 
 @reads("where")
 def _where(context: Context, condition: Node, x: Any, y: Any) -> Node:
-    return apply("select", cast(condition, BOOL), context.typed(x), context.typed(y))
+    return apply("select", cast(condition, BOOLEAN), context.typed(x), context.typed(y))
 
 
 reads("masked_fill")(lambda context, x, mask, value: _where(context, mask, value, x))

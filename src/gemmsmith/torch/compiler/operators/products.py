@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from gemmsmith.core.activation import Activation
-from gemmsmith.core.dtypes import INT32, INT64
-from gemmsmith.core.expression import BOOL
+from gemmsmith.core.dtypes import BOOLEAN, INT32, INT64
 from gemmsmith.graph.arithmetic import activate, apply, cast, mean, reduce
 from gemmsmith.graph.attention import attend, join_heads, split_heads
 from gemmsmith.graph.composites import layer_norm, softmax
@@ -79,7 +78,7 @@ def _attend(q: Node, k: Node, v: Node, mask: Node | None, causal: bool, scale: f
     scores = apply("mul", matmul(q, swap_last(k)), q.shape[-1] ** -0.5 if scale is None else scale)
     if mask:
         scores = (
-            apply("select", mask, scores, -math.inf) if mask.dtype is BOOL else apply("add", scores, mask)
+            apply("select", mask, scores, -math.inf) if mask.dtype is BOOLEAN else apply("add", scores, mask)
         )
     return matmul(softmax(scores, -1, zeros=True), v)
 
@@ -119,7 +118,7 @@ def _multi_head_attention(
         for i, x in enumerate((q, k, v))
     )
     if mask:
-        mask = apply("not", cast(mask, BOOL))
+        mask = apply("not", cast(mask, BOOLEAN))
         mask = reshape(mask, (mask.shape[0], 1, 1, mask.shape[1])) if mask_type == 1 else mask
     shares = None
     if need_weights:

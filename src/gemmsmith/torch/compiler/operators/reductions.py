@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from gemmsmith.core.dtypes import FLOAT64
-from gemmsmith.core.expression import BOOL
+from gemmsmith.core.dtypes import BOOLEAN, FLOAT64
 from gemmsmith.core.sizes import largest
 from gemmsmith.graph.arithmetic import apply, cast, cumsum, log_sum_exp, mean, reduce, widened
 from gemmsmith.graph.composites import layer_norm, log_softmax, softmax
@@ -42,8 +41,8 @@ _REDUCTIONS: dict[tuple[str, ...], Callable[[Node, Sequence[int]], Node]] = {
     ("prod",): partial(reduce, "reduce_prod"),
     ("amax", "max."): partial(reduce, "reduce_max"),
     ("amin", "min."): partial(reduce, "reduce_min"),
-    ("any",): lambda x, axes: reduce("reduce_max", cast(x, BOOL), axes),
-    ("all",): lambda x, axes: reduce("reduce_min", cast(x, BOOL), axes),
+    ("any",): lambda x, axes: reduce("reduce_max", cast(x, BOOLEAN), axes),
+    ("all",): lambda x, axes: reduce("reduce_min", cast(x, BOOLEAN), axes),
     ("mean",): mean,
     ("logsumexp",): log_sum_exp,
 }
