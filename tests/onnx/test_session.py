@@ -193,14 +193,12 @@ def test_explain_and_profile_name_every_step(session, feed):
 
 
 def test_after_warming_up_no_smaller_call_plans(plans):
-    g = Builder()
-    session = open_natively(g.model(g.Relu(g.MatMul(g.input("x", ["n", "m", 8]), g.weight(8, 4)))))
-    session.warm_up(feed_for(session, n=2, m=11))
+    session = open_natively(MODEL)
+    session.warm_up(feed_for(session, batch=2, length=19))
     assert plans
     plans.clear()
-    for n in (1, 2):
-        for m in range(1, 12):
-            session.run(None, feed_for(session, n=n, m=m))
+    for batch, length in np.ndindex(2, 19):
+        session.run(None, feed_for(session, batch=batch + 1, length=length + 1))
     assert plans == []
 
 

@@ -37,6 +37,7 @@ LARGEST_SIZE = 1 << 40
 _GRAPHS_KEPT = 16
 _CLASSES_KEPT = 256
 _PROFILE_ROUNDS = 5
+_FEW_QUERIES = 16  # below this, attention may have a kernel for each count
 _HOLDS: dict[str, Callable[[Any], bool]] = {
     "zero": lambda value: value == 0,
     "nonzero": lambda value: value != 0,
@@ -225,6 +226,8 @@ class Model:
     def smaller_sizes(self, arrays: Arrays) -> dict[tuple[int, int], tuple[int, ...]]:
         """By input and axis, a size from each class up to this one, where `class_tops` would not do."""
         reading, sizes = self._look_up(arrays)[1], {}
+        attentions = [node for node in reading.graph.order() if node.op == "attention"]
+        queries = {name for node in attentions for name in variables_of(node.operands["q"].shape[-2])}
         for index, (array, formulas) in enumerate(zip(arrays, reading.shapes, strict=True)):
             for axis, size in enumerate(array.shape):
                 if axis in reading.contexts[index]:
@@ -233,6 +236,8 @@ class Model:
                     )
                 elif type(formulas[axis]) is int and reading.contexts[index]:
                     sizes[index, axis] = (size,)  # the depth of a head, which some files leave open
+                elif variables_of(formulas[axis]) & queries:
+                    sizes[index, axis] = tuple({*range(1, min(size, _FEW_QUERIES)), *class_tops(size)})
         return sizes
 
     def _look_up(self, arrays: Arrays) -> tuple[Any, ...]:
