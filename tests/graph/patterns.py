@@ -11,6 +11,7 @@ import numpy as np
 from tests.onnx.building import Builder
 
 WIDTH = 8
+LOWEST = float(np.finfo(np.float32).min)
 BYTE, SIGNED = np.uint8, np.int8
 
 
@@ -90,7 +91,8 @@ def hardswish(g, slope=1 / 6, top=None):
 @pattern(
     "attention",
     fires=[
-        *({"mask": kind} for kind in ("add", "scaled", "lowest", "rows")),
+        *({"mask": kind} for kind in ("add", "scaled", "lowest", "rows", "both")),
+        {"mask": "rows", "fill": -1e4},
         {"nan": 0.0},
         {"divisors": (2, 1, 1)},
     ],
@@ -99,21 +101,26 @@ def hardswish(g, slope=1 / 6, top=None):
         {"axis": -2},
         {"kept": "scores"},
         {"kept": "shares"},
-        {"mask": "zero"},
+        {"mask": "lowest", "fill": 0.0},
+        {"mask": "both", "fill": -1e4},
         {"nan": 1.0},
         {"mask": "wider"},
     ],
 )
-def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=()):
+def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=(), fill=LOWEST):
     q, k, v = (g.input(name, [1, 2, "n", WIDTH]) for name in "qkv")
     divisors = g.Add(g.Abs(g.input("y", ["n"]) if divisors == "n" else g.weight(*divisors)), 2.0)
     scores = g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), divisors)
-    if mask in ("add", "scaled", "wider"):
+    if mask in ("add", "scaled", "wider", "both"):
         scores = g.Add(g.input("mask", [3 if mask == "wider" else 1, 1, 1, "n"]), scores)
         scores = g.Mul(scores, 0.7) if mask == "scaled" else scores
-    elif mask:  # with "rows", some queries see nothing, and so take the mean of the values
-        hidden = g.input("mask", ["n", 1] if mask == "rows" else ["n"], bool)
-        scores = g.Where(hidden, 0.0 if mask == "zero" else np.finfo(np.float32).min, scores)
+    if mask in (
+        "lowest",
+        "rows",
+        "both",
+    ):  # with "rows", some queries see nothing, and so take the mean of the values
+        hidden = g.input("hidden", ["n", 1] if mask == "rows" else ["n"], bool)
+        scores = g.Where(hidden, fill, scores)
     shares = g.Softmax(scores, axis=axis)
     shares = shares if nan is None else g.Where(g.IsNaN(shares), nan, shares)
     return [g.MatMul(shares, v), *{None: [], "scores": [scores], "shares": [shares]}[kept]]

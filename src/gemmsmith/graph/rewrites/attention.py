@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...core.dtypes import FLOAT32, FLOATS
+from ...core.dtypes import FLOAT16, FLOAT32, FLOATS
 from ..arithmetic import apply, cast
 from ..attention import attend
 from ..ir import Node, Shape, is_one, number_of, same_shape
@@ -14,6 +14,7 @@ from .activations import scaled, scaled_once
 from .table import rewrite
 
 _DEEPEST = 10
+_HIDING = -1e4  # a score that is taken to lie far below any real one
 _SWAMPING = -1e30  # adding it to any score gives the same float32 as putting it in the score's place
 
 
@@ -38,9 +39,24 @@ def _keeps_matrices(node: Node) -> bool:
     return node.op == "reshape" and same_shape(node.shape[-2:], node.inputs[0].shape[-2:])
 
 
-def _swamps(node: Node) -> bool:
+def _hides(node: Node) -> bool:
     number = number_of(peel(node)[0])
-    return number is not None and number <= (_SWAMPING if node.dtype.name != "float16" else -65504)
+    return number is not None and number <= _HIDING
+
+
+def _filler(change: _Change) -> float:
+    """What a "select" puts in the place of hidden scores."""
+    return float(number_of(peel(change.node.inputs[1 + (change.node.inputs[1] is change.inner)])[0]))
+
+
+def _is_ambiguous(way: list[_Change]) -> bool:
+    """Whether another mask could push visible scores below a filler, so that its exact value would matter."""
+    masks = [change for change in way if change.node.op in ("add", "select")]
+    return len(masks) > 1 and any(
+        change.node.op == "select"
+        and _filler(change) > (-65504 if change.node.dtype is FLOAT16 else _SWAMPING)
+        for change in masks
+    )
 
 
 def _way_to_product(node: Node, depth: int = _DEEPEST) -> list[_Change] | None:
@@ -65,7 +81,7 @@ def _way_to_product(node: Node, depth: int = _DEEPEST) -> list[_Change] | None:
         choices = [
             _Change(node, inner)
             for inner, other in (node.inputs[-2:], node.inputs[:-3:-1])
-            if same_shape(inner.shape, node.shape) and (node.op == "add" or _swamps(other))
+            if same_shape(inner.shape, node.shape) and (node.op == "add" or _hides(other))
         ]
     else:
         return None
@@ -89,7 +105,8 @@ def _softmax_under(node: Node) -> Node | None:
 
 def _mask_and_scale(way: list[_Change], shape: Shape) -> tuple[Node | None, float]:
     mask, scale = None, 1.0
-    for node, inner, factor in way:
+    for change in way:
+        node, inner, factor = change
 
         def placed(operand: Node, frame: Shape = node.shape) -> Node:
             return operand if same_shape(frame, shape) else reshape(expand(operand, frame), shape)
@@ -100,10 +117,9 @@ def _mask_and_scale(way: list[_Change], shape: Shape) -> tuple[Node | None, floa
             mask = term if mask is None else apply("add", mask, term)
         elif node.op == "select":
             kept = mask or node.graph.constant(0, FLOAT32)
-            choices = [
-                kept if each is inner else cast(reshape(peel(each)[0], ()), FLOAT32)
-                for each in node.inputs[1:]
-            ]
+            # It is added to the scores, and must leave no trace of them in a row that sees nothing.
+            filler = node.graph.constant(min(_filler(change), _SWAMPING), FLOAT32)
+            choices = [kept if each is inner else filler for each in node.inputs[1:]]
             mask = apply("select", placed(node.inputs[0]), *choices)
         elif mask is not None:
             mask = apply("mul", mask, factor)
@@ -123,7 +139,7 @@ def attention(node: Node) -> Node | None:
     if softmax is None or softmax.op != "softmax" or softmax.attributes["axis"] != softmax.rank - 1:
         return None
     way = _way_to_product(softmax.inputs[0])
-    if way is None or not same_shape(node.shape[:-1], node.inputs[0].shape[:-1]):
+    if way is None or _is_ambiguous(way) or not same_shape(node.shape[:-1], node.inputs[0].shape[:-1]):
         return None
     scores = way[0].inner if way else softmax.inputs[0]
     (q_factor, q), (k_factor, k) = map(_unscaled, scores.inputs)
