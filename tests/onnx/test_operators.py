@@ -10,7 +10,7 @@ from tests.onnx.building import Builder, assert_close, by_reference, check, feed
 def readings(session):
     """How often the model has been read."""
     (stage,) = session._stages
-    return sum(len(model._readings) for (model,) in stage._models.values())
+    return sum(len(model._graphs) for (model,) in stage._models.values())
 
 
 def assignment(g, x, slices):

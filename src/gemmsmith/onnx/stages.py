@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..core.plan_cache import PlanCache
+from ..graph.guarded import Input
 from ..graph.ir import Declined, Graph, Node, dtype_of, evaluate
-from ..graph.model import Input, Model
+from ..graph.model import Model
 from ..graph.settings import Settings
 from ..graph.weights import Weights
 from .fallback import Fallback, named

@@ -9,8 +9,8 @@ from torch import SymInt, Tensor, fx
 
 from gemmsmith.core.scope import Scope
 from gemmsmith.core.sizes import Int
+from gemmsmith.graph.guarded import LARGEST_SIZE
 from gemmsmith.graph.ir import Declined, Graph, Node
-from gemmsmith.graph.model import LARGEST_SIZE
 from gemmsmith.torch.calls import view_of
 from gemmsmith.torch.compiler.operators import Context, reader_for
 from gemmsmith.torch.compiler.values import (

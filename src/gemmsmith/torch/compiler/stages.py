@@ -16,8 +16,9 @@ from torch import Tensor, empty_strided, fx, get_num_threads
 
 from gemmsmith.core.arrays import dense_strides
 from gemmsmith.core.dtypes import UINT8
+from gemmsmith.graph.guarded import LARGEST_SIZE, Input
 from gemmsmith.graph.ir import Graph, Node
-from gemmsmith.graph.model import LARGEST_SIZE, Input, Model, openmp_backend
+from gemmsmith.graph.model import Model, openmp_backend
 from gemmsmith.graph.settings import Settings
 from gemmsmith.graph.views import inverse, narrow, transpose
 from gemmsmith.graph.weights import Weights
