@@ -1,6 +1,6 @@
 """Fast matrix multiplication, in every precision that neural networks use.
 
-The names in `__all__`, and `gemmsmith.torch.accelerate`, are the public interface. Submodules are internal.
+The public names are those in `__all__` here, in `gemmsmith.torch` and in `gemmsmith.onnx`.
 """
 
 from .core.activation import Activation

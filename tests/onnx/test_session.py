@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import gemmsmith as gs
 from gemmsmith.graph.model import Model
@@ -116,6 +117,12 @@ def test_out_receives_results(session, feed, order):
     assert_close(results, [tokens, pooled], 0)
 
 
+def test_two_outputs_cannot_share_a_target(session, feed):
+    target = np.zeros((2, 7, 32), np.float32)
+    with pytest.raises(ValueError, match=r"out\['pooled'\] is also out\['tokens'\]"):
+        session.run(None, feed, out={"tokens": target, "pooled": target})
+
+
 def test_out_may_be_an_input(rng):
     g = Builder()
     session = open_natively(g.model(g.MatMul(g.input("x", ["n", 8]), g.weight(8, 8), name="y")))
@@ -131,6 +138,7 @@ def test_out_may_be_an_input(rng):
         ({"pooled": np.zeros((3, 32), np.float32)}, ValueError, r"out\['pooled'\] has shape"),
         ({"pooled": np.zeros((2, 32))}, TypeError, r"out\['pooled'\] has type float64"),
         ({"pooled": np.broadcast_to(np.float32(0), (2, 32))}, ValueError, "read-only"),
+        ({"pooled": as_strided(np.zeros(32, np.float32), (2, 32), (0, 4))}, ValueError, "elements overlap"),
         ({"pooled": [0.0]}, TypeError, "give an array"),
         ({"logits": np.zeros(1)}, ValueError, "out has 'logits'"),
     ],

@@ -27,6 +27,7 @@ FIXED = REQUANTISED | {"requantize": gs.Requantize(1.0, rounding="ruy")}
 
 REFUSALS = [
     ({"b": B[1:]}, ValueError, "K is 64 in a but 63 in b"),
+    ({"fast_math": "spilt"}, ValueError, "fast_math is 'spilt'"),
     ({"b": B.T}, ValueError, r"w\.T"),
     ({"a": np.float32(1)}, ValueError, "a is a scalar"),
     ({"b": 2.0}, ValueError, "b is a scalar"),

@@ -181,11 +181,11 @@ def _axes(spec: Spec) -> list[Axis]:
 
 
 def check_no_self_overlap(out: Spec) -> None:
-    if _overlaps_itself(out):
+    if overlaps_itself(out):
         raise ValueError(f"out has strides {out.strides}, so its elements overlap; each needs its own place")
 
 
-def _overlaps_itself(spec: Spec) -> bool:
+def overlaps_itself(spec: Spec) -> bool:
     if 0 in spec.shape:
         return False
     axes = sorted((abs(stride), size) for size, stride in _axes(spec) if size > 1)

@@ -60,8 +60,7 @@ def read_options(
 ) -> Options:
     if requantize is not None and not isinstance(requantize, Requantize):
         raise TypeError(f"requantize is {requantize!r}; give a gs.Requantize")
-    if quantize_input not in (None, "row", "block"):
-        raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
+    check_quantize_input(quantize_input)
     if kernel is not None and not isinstance(kernel, str):
         raise TypeError(f"kernel is {kernel!r}; give the .name of one of gs.kernels()")
     return Options(
@@ -75,6 +74,11 @@ def read_options(
         quantize_input,
         kernel,
     )
+
+
+def check_quantize_input(quantize_input: Any) -> None:
+    if quantize_input not in (None, "row", "block"):
+        raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
 
 
 def _read_factor(value: Any, argument: str) -> float:

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-_INTEGER_WEIGHTS = ("int8", "int4", "uint4")
-_WEIGHTS = (None, "bfloat16", *_INTEGER_WEIGHTS)
+from ..core.model_options import check_precision, read_skip
 
 
 class Settings(NamedTuple):
@@ -28,18 +27,8 @@ class Settings(NamedTuple):
         winograd: bool = True,
         skip: str | Iterable[str] = (),
     ) -> Settings:
-        if weights not in _WEIGHTS:
-            raise ValueError(f"weights is {weights!r}; use one of {', '.join(map(repr, _WEIGHTS))}")
-        if quantize_input not in (None, "row", "block"):
-            raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
-        if quantize_input and weights not in _INTEGER_WEIGHTS:
-            raise ValueError(f"quantize_input needs weights to be one of {_INTEGER_WEIGHTS}, not {weights!r}")
-        if fast_math not in (False, True, "split"):
-            raise ValueError(f"fast_math is {fast_math!r}; use True, False or 'split'")
-        patterns = (skip,) if isinstance(skip, str) else tuple(skip)
-        if not all(isinstance(pattern, str) for pattern in patterns):
-            raise TypeError(f"skip is {skip!r}; give patterns of names, such as '*classifier*'")
-        return Settings(weights, quantize_input, fast_math, bool(winograd), patterns)
+        check_precision(weights, quantize_input, fast_math)
+        return Settings(weights, quantize_input, fast_math, bool(winograd), read_skip(skip))
 
     def skips(self, names: Iterable[str]) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in self.skip)

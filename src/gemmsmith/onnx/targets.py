@@ -9,6 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from ..core.arrays import Spec
+from ..core.dtypes import BY_NAME, COMPLEX128
+from ..core.geometry import overlaps_itself
 from ..cpu.host.memory import new_result
 from ..cpu.runtime.ndarrays import address_of
 from ..graph.model import Model
@@ -20,14 +23,23 @@ def read_targets(outputs: Sequence[str], out: Any) -> dict[str, NDArray[Any]]:
         raise TypeError(f"out is a {type(out).__name__}; give a dict from outputs' names to arrays")
     if unknown := out.keys() - outputs:
         raise ValueError(f"out has {unknown.pop()!r}, but the model's outputs are {list(outputs)}")
-    targets = {}
+    targets, names = {}, dict[int, str]()
     for name, given in out.items():
         targets[name] = array = given if type(given) is np.ndarray else host_values(given, f"out[{name!r}]")
         if not isinstance(array, np.ndarray):
             raise TypeError(f"out[{name!r}] is a {type(array).__name__}; give an array")
         if not array.flags.writeable:
             raise ValueError(f"out[{name!r}] is read-only; give a writeable array")
+        if not array.flags.c_contiguous and _overlaps_itself(array):
+            raise ValueError(f"out[{name!r}] has strides {array.strides}, so its elements overlap")
+        if (first := names.setdefault(id(given), name)) != name:
+            raise ValueError(f"out[{name!r}] is also out[{first!r}]; give each output its own array")
     return targets
+
+
+def _overlaps_itself(array: NDArray[Any]) -> bool:
+    stand_in = BY_NAME.get(f"uint{8 * array.itemsize}", COMPLEX128)  # only its size matters
+    return overlaps_itself(Spec(array.shape, array.strides, stand_in))
 
 
 def check_target(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 
 import gemmsmith as gs
+from gemmsmith.core.model_options import INTEGER_WEIGHTS, check_precision, read_skip
 from gemmsmith.operators.embedding import read_block
 from gemmsmith.torch.accelerated import Accelerated
 from gemmsmith.torch.convolution import Convolution
@@ -19,9 +20,6 @@ from gemmsmith.torch.packed_weight import PackedWeight, weight_objection
 from gemmsmith.torch.packing import BLOCK, Precision, pack_weight
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_INTEGER_WEIGHTS = ("int8", "int4", "uint4")
-_WEIGHTS = (None, "bfloat16", *_INTEGER_WEIGHTS)
 
 
 def accelerate(
@@ -49,7 +47,7 @@ def accelerate(
     """
     wanted = Precision(weights, quantize_input, read_block(block), fast_math, bool(winograd))
     _check_arguments(model, wanted)
-    skipped = _skipped_modules(model, [skip] if isinstance(skip, str) else list(skip))
+    skipped = _skipped_modules(model, read_skip(skip))
     reasons = _multiplied_by_owners(model)
     plans = _plan(model, wanted, skipped, reasons)
     # Everything that can fail comes before the first change to the model.
@@ -124,8 +122,8 @@ def _pack_calibrated(
     """The linear layers that the samples reach."""
     from gemmsmith.torch.calibration import gather, read_batches
 
-    if wanted.weights not in _INTEGER_WEIGHTS:
-        raise ValueError(f"calibration needs weights to be one of {_INTEGER_WEIGHTS}, not {wanted.weights!r}")
+    if wanted.weights not in INTEGER_WEIGHTS:
+        raise ValueError(f"calibration needs weights to be one of {INTEGER_WEIGHTS}, not {wanted.weights!r}")
     depths = {
         module: module.get_parameter("weight").shape[plan.kind.axes.index(0)]
         for module, plan in plans.items()
@@ -133,11 +131,6 @@ def _pack_calibrated(
     }
     grams = gather(model, depths, read_batches(calibration, model))
     return {module: _pack(module, plans[module], gram) for module, gram in grams}
-
-
-def check_quantize_input(quantize_input: str | None) -> None:
-    if quantize_input not in (None, "row", "block"):
-        raise ValueError(f"quantize_input is {quantize_input!r}; use 'row', 'block' or None")
 
 
 def fuse_all(model: nn.Module, skipped: set[nn.Module]) -> None:
@@ -148,16 +141,9 @@ def fuse_all(model: nn.Module, skipped: set[nn.Module]) -> None:
 
 
 def _check_arguments(model: object, precision: Precision) -> None:
-    weights, quantize_input, _, fast_math, _ = precision
-    if fast_math not in (False, True, "split"):
-        raise ValueError(f"fast_math is {fast_math!r}; use False, True or 'split'")
+    check_precision(precision.weights, precision.quantize_input, precision.fast_math)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; give a torch.nn.Module")
-    if weights not in _WEIGHTS:
-        raise ValueError(f"weights is {weights!r}; use one of {', '.join(map(repr, _WEIGHTS))}")
-    check_quantize_input(quantize_input)
-    if quantize_input and weights not in _INTEGER_WEIGHTS:
-        raise ValueError(f"quantize_input needs weights to be one of {_INTEGER_WEIGHTS}, not {weights!r}")
     for name, module in model.named_modules():
         if module.training:
             which = f"model's module {name!r}" if name else "model"
@@ -166,7 +152,7 @@ def _check_arguments(model: object, precision: Precision) -> None:
             )
 
 
-def _skipped_modules(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
+def _skipped_modules(model: nn.Module, patterns: Iterable[str]) -> set[nn.Module]:
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
     for pattern in patterns:
@@ -231,7 +217,7 @@ def _multiplied_by_owners(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _precision(kind: type[PackedModule], wanted: Precision, is_head: bool) -> Precision:
-    is_convolution, is_integer = issubclass(kind, Convolution), wanted.weights in _INTEGER_WEIGHTS
+    is_convolution, is_integer = issubclass(kind, Convolution), wanted.weights in INTEGER_WEIGHTS
     wanted = wanted._replace(winograd=wanted.winograd and is_convolution)
     if is_convolution or not is_integer:
         return wanted._replace(

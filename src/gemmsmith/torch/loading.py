@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
+from gemmsmith.core.options import check_quantize_input
 from gemmsmith.operators.embedding import check_mappable
 from gemmsmith.torch.checkpoint import install, places_of
-from gemmsmith.torch.conversion import Model, check_quantize_input
+from gemmsmith.torch.conversion import Model
 from gemmsmith.torch.model_file import read_model_file
 from gemmsmith.torch.quantized_folder import read_folder
 

@@ -58,7 +58,7 @@ class Job(Record):
     row_blocks = Field()
     parts = Field()  # the most into which the keys are split
     least_part = Field()  # in keys, and a multiple of every kernel's block
-    partials = Field(PTR)  # by batch, KV head, part and row: a `Partial`
+    partials = Field(PTR)  # by batch, KV head, part and row; see `PARTIAL_HEADER`
     partial_bytes = Field()
 
 
