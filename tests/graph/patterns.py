@@ -103,11 +103,12 @@ def hardswish(g, slope=1 / 6, top=None):
         {"kept": "shares"},
         {"mask": "lowest", "fill": 0.0},
         {"mask": "both", "fill": -1e4},
+        {"mask": "lowest", "fill": -1e4, "gain": 1e-4},
         {"nan": 1.0},
         {"mask": "wider"},
     ],
 )
-def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=(), fill=LOWEST):
+def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=(), fill=LOWEST, gain=1.0):
     q, k, v = (g.input(name, [1, 2, "n", WIDTH]) for name in "qkv")
     divisors = g.Add(g.Abs(g.input("y", ["n"]) if divisors == "n" else g.weight(*divisors)), 2.0)
     scores = g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), divisors)
@@ -121,7 +122,7 @@ def attention(g, axis=-1, mask=None, kept=None, nan=None, divisors=(), fill=LOWE
     ):  # with "rows", some queries see nothing, and so take the mean of the values
         hidden = g.input("hidden", ["n", 1] if mask == "rows" else ["n"], bool)
         scores = g.Where(hidden, fill, scores)
-    shares = g.Softmax(scores, axis=axis)
+    shares = g.Softmax(g.Mul(scores, gain), axis=axis)
     shares = shares if nan is None else g.Where(g.IsNaN(shares), nan, shares)
     return [g.MatMul(shares, v), *{None: [], "scores": [scores], "shares": [shares]}[kept]]
 

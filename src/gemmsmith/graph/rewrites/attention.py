@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ...core.dtypes import FLOAT16, FLOAT32, FLOATS
@@ -50,13 +51,15 @@ def _filler(change: _Change) -> float:
 
 
 def _is_ambiguous(way: list[_Change]) -> bool:
-    """Whether another mask could push visible scores below a filler, so that its exact value would matter."""
-    masks = [change for change in way if change.node.op in ("add", "select")]
-    return len(masks) > 1 and any(
-        change.node.op == "select"
-        and _filler(change) > (-65504 if change.node.dtype is FLOAT16 else _SWAMPING)
-        for change in masks
-    )
+    """Whether a filler's exact value matters: it is scaled far down, or another mask could pass it."""
+    alone = sum(change.node.op in ("add", "select") for change in way) == 1
+    for index, change in enumerate(way):
+        if change.node.op == "select":
+            filler, lowest = _filler(change), -65504 if change.node.dtype is FLOAT16 else _SWAMPING
+            scale = math.prod(later.factor for later in way[index:])
+            if filler * scale > _HIDING / 32 or not (alone or filler <= lowest):
+                return True
+    return False
 
 
 def _way_to_product(node: Node, depth: int = _DEEPEST) -> list[_Change] | None:
