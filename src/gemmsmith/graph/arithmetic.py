@@ -81,7 +81,7 @@ def activate(x: Node, activation: Activation) -> Node:
 
 
 def elementwise(op: str, nodes: Sequence[Node], dtype: DType, **attributes: Any) -> Node:
-    """It is done before any views that its operands share, where it can join the step that made them."""
+    """Add an elementwise node, ahead of any view that its operands share, so that it can join their step."""
     shape = broadcast_shapes(*[node.shape for node in nodes])
     again: Callable[..., Node] = partial(elementwise, op, dtype=dtype, **attributes)
     if any(node.op == "expand" for node in nodes):
@@ -104,7 +104,7 @@ def elementwise(op: str, nodes: Sequence[Node], dtype: DType, **attributes: Any)
 
 
 def _worth_preceding(view: Node) -> bool:
-    """Whether it is a reshape, of something that work before it could join or cancel."""
+    """Whether it is a reshape that work should move ahead of, to fuse with or cancel what made its input."""
     return view.op == "reshape" and not view.static and view.inputs[0].op not in ("slice", "input")
 
 
@@ -185,7 +185,7 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
 
 
 def _reduce_before_reshape(op: str, x: Node, axes: Sequence[int]) -> Node | None:
-    """It meets the elementwise work that has moved there. A row that one pass can take stays whole."""
+    """Reduce a reshape's input instead, where the elementwise work is, unless that would split a row."""
     (source,), before, after = x.inputs, list[int](), list[int]()
     is_whole_sample = moves_elements(x) and sum(not is_one(size) for size in x.shape) <= 2
     for old, new in matching_axes(source.shape, x.shape):
@@ -205,7 +205,7 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
 
 
 def widened(x: Node) -> Node:
-    """For work whose intermediate results could overflow a 16-bit float."""
+    """A 16-bit float as float32, for work whose intermediate results could overflow it."""
     return cast(x, FLOAT32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 

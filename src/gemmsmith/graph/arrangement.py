@@ -14,7 +14,7 @@ from .ir import Shape, is_one
 
 
 class Part(NamedTuple):
-    """A factor of the source's size. Cut into all its parts, the source would have them in order of place."""
+    """A source axis, or a factor of one that a reshape split off. `place` sorts parts into source order."""
 
     place: tuple[int, ...]
     size: Int
@@ -77,7 +77,7 @@ def source_order(parts: Sequence[Part]) -> list[int]:
 
 
 def _runs(parts: Sequence[Part]) -> list[Part]:
-    """With neighbours joined where they are neighbours in the source too."""
+    """The parts, with neighbours joined where they are neighbours in the source too."""
     ranks = {index: rank for rank, index in enumerate(source_order(parts))}
     runs: list[Part] = []
     for index, part in enumerate(parts):

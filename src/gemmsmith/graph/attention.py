@@ -55,7 +55,7 @@ def attend(
 
 
 def _unrepeated(x: Node) -> Node | None:
-    """The heads that `x` repeats for a group of queries each, which attention does without a copy."""
+    """Undo the repeating of KV heads for each query head, since attention shares them without a copy."""
     if x.op != "reshape" or x.inputs[0].op != "expand":
         return None
     spread = x.inputs[0].shape

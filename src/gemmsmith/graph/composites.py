@@ -72,7 +72,7 @@ def log1p(x: Node) -> Node:
 
 
 def normalize(x: Node, axes: Sequence[int], epsilon: float, centred: bool = True) -> tuple[Node, Node, Node]:
-    """Unit variance, or unit RMS, along `axes`; then the mean and the factor. All have at least 32 bits."""
+    """Gives `x` at unit variance or RMS along `axes`, its mean, and the factor; all of 32 bits or more."""
     x = widened(x)
     centre = mean(x, axes)
     x = apply("sub", x, centre) if centred else x

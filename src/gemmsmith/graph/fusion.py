@@ -49,7 +49,7 @@ class _Group:
 
 
 def schedule(graph: Graph) -> list[Node | RowStep]:
-    """What to lower, in order. A group absorb its turn just before the first thing that reads it."""
+    """What to lower, in order. A group comes just before the first thing that reads it."""
     result: list[Node | RowStep] = []
     groups: dict[Node, _Group] = {}
     readers: dict[Node, _Group] = {}  # the latest group to read each node
@@ -92,7 +92,7 @@ def _is_inlined(node: Node) -> bool:
 
 
 def _rows_first(order: list[Node]) -> list[Node]:
-    """Each row operation as soon as its inputs are there, so that it finds their groups still open."""
+    """Reorder so that a row operation follows its inputs at once, while their groups are still open."""
     order = [
         node for node in order if not (node.constant or node.op in ("input", "packed") or _is_inlined(node))
     ]

@@ -32,7 +32,7 @@ _HOLDS: dict[str, Callable[[Any], bool]] = {
 
 
 class Input(NamedTuple):
-    """Of `shape`, a number is fixed, and a name or None is open. Axes with one name are usually equal."""
+    """In `shape`, a number is a fixed size, and a name or None an open one. Equal names usually agree."""
 
     dtype: DType
     shape: tuple[int | str | None, ...] | None = None  # None if even its rank is open

@@ -29,7 +29,7 @@ class Declined(Exception):
 
 
 class NeedsValues(Declined):
-    """It could, if it knew the values of `node`."""
+    """The graph could express the operation only if the values of `node` were constant."""
 
     def __init__(self, node: Node) -> None:
         super().__init__("it needs values that are known only when the model runs")
@@ -37,7 +37,7 @@ class NeedsValues(Declined):
 
 
 class WrongSize(ValueError):
-    """An input's open `size` can have only one value, which corrects a guess."""
+    """An input's open `size` must be `wanted`. A reader that had only guessed it can try again."""
 
     def __init__(self, message: str, size: Int, wanted: Int) -> None:
         super().__init__(message)
@@ -113,7 +113,7 @@ class Node:
 
 
 class Graph:
-    """Readers build one inside a `Scope`, with the functions of the other modules here."""
+    """A model's nodes. A reader builds it inside a `Scope`, with the functions of the modules beside this."""
 
     def __init__(self, weights: Weights, settings: Settings, releases: bool = False) -> None:
         """If it `releases`, an array that has been packed goes as soon as nothing else needs it."""

@@ -51,7 +51,7 @@ def dense(shape: Shape, dtype: DType) -> tuple[Int, ...]:
 
 
 class Lowering:
-    """It works inside the `Scope` that describes the inputs."""
+    """Each node's place, and the steps so far. Use it inside the `Scope` that describes the inputs."""
 
     def __init__(self, backend: CpuBackend, threads: Threads, scope: Scope) -> None:
         self.backend, self.threads, self.scope = backend, threads, scope
@@ -84,7 +84,7 @@ class Lowering:
         return self._places[node]
 
     def keep(self, array: Any) -> int:
-        """The address of a constant."""
+        """Keep an array alive with the program; gives its address."""
         self._constants.append(array)
         return address_of(array)
 

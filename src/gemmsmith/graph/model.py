@@ -40,7 +40,7 @@ class _Call(NamedTuple):
 
 
 class Model:
-    """It may be called from many threads. Its arrays may have any strides, and hold a type as its bits."""
+    """Callable from many threads. Inputs may have any strides, and bfloat16 may be given as uint16."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Model:
     def run(
         self, arrays: Arrays, out: Arrays | None = None, backend: CpuBackend | None = None, threads: int = 0
     ) -> Arrays:
-        """Arrays in `out` must be dense, as `results` describes them, and apart, but for `overwritable`."""
+        """`out` must be dense and match `results`, and overlap nothing but what `overwritable` allows."""
         _, guarded, sizes, results = self._look_up(arrays)
         if out is None:
             out = [new_result(shape, dtype.numpy) for shape, dtype in results]

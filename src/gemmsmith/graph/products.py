@@ -42,7 +42,7 @@ _EXTRAS = (*ELEMENTWISE, "experts")
 
 
 class Form(NamedTuple):
-    """What a product has beside its operands."""
+    """A product's attributes: all that it has beside its operands."""
 
     convolution: Convolution | None = None
     alpha: float = 1.0
@@ -136,7 +136,7 @@ def revised(node: Node, dtype: DType | None = None, shape: Any = None, **changes
 
 
 def scaling_of(operands: Mapping[str, Node], side: str) -> Scaling | None:
-    """A parameter that is not constant has a stand-in here, which says only that it is present."""
+    """The scale and zero point of side "a" or "b". One that only a call provides is given as 1."""
     scale, zero = operands.get(f"{side}_scale"), operands.get(f"{side}_zero")
     if scale is None and zero is None:
         return None

@@ -24,7 +24,7 @@ def _fold_slice(node: Node, x: NDArray[Any]) -> NDArray[Any]:
 
 
 def _reshaped_strides(old: Shape, strides: Sequence[Int], new: Shape) -> list[Int] | None:
-    """None if the elements have to move. It asks nothing of the scope, so it may miss a way."""
+    """Strides that view the elements in the shape `new`, or None. It adds no guard, so it may miss some."""
     runs: list[tuple[Int, Int]] = []  # of evenly spaced elements, innermost first
     for size, stride in zip(reversed(old), reversed(strides), strict=True):
         if runs and same(runs[-1][0] * runs[-1][1], stride):
@@ -69,7 +69,7 @@ def _request_reshape(lowering: Lowering, node: Node) -> None:
 
 
 def _request_transpose(lowering: Lowering, node: Node) -> None:
-    """Only if rows stay whole, or for what is a copy anyway: other steps are slow to scatter a row."""
+    """Pass a wanted place back only if rows stay whole, or to a copy: other steps scatter rows slowly."""
     wanted, (x,), order = lowering.wanted.get(node), node.inputs, node.attributes["order"]
     is_copy = x.op == "reshape" and x.inputs[0].op == "transpose"
     if wanted and x.used_once and (is_copy or order[-1] == node.rank - 1):
@@ -111,7 +111,7 @@ def _request_concat(lowering: Lowering, node: Node) -> None:
 
 
 def _already_joined(lowering: Lowering, node: Node) -> Place | None:
-    """Where its parts will lie side by side in any case, as those of a later and wider join."""
+    """The place where its parts already lie side by side, if a later and wider join has asked for that."""
     wanted = lowering.wanted
     if not all(part in wanted for part in node.inputs):
         return None

@@ -65,7 +65,7 @@ def inferred(shape: Sequence[Int], x: Node) -> Shape:
 
 
 def without_axes(x: Node, axes: Iterable[int]) -> Node:
-    """They must have size one."""
+    """Remove axes of size one."""
     gone = {axis_of(axis, x.rank) for axis in axes}
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
@@ -107,7 +107,7 @@ def moves_elements(x: Node) -> bool:
 
 
 def _simplest(x: Node) -> Node:
-    """One spelling for each rearrangement, which copies at most once and keeps channels last."""
+    """The canonical form of a run of reshapes and transpositions: one copy at most, and channels last."""
     views = rearranging_views(x)
     if len(views) < 2 or x.static:
         return x

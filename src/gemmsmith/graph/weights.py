@@ -66,7 +66,7 @@ class Weights:
         return self._descriptions[name]
 
     def values(self, name: str) -> NDArray[Any]:
-        """As they were given, or as near as their packed form has them once they have been released."""
+        """The array as it was added. Once released it is unpacked, so packing's rounding shows."""
         if (values := self._arrays.get(name)) is not None:
             return values
         (key, part, *steps), dtype = self._recipes[name], self._descriptions[name][1]

@@ -24,7 +24,7 @@ def grows_in_place(inputs: Sequence[Any], written: Sequence[Any], targets: Mappi
 
 
 class GrowingCaches:
-    """The caches that one call grew in place, which were all of its `out`. It does not keep them alive."""
+    """Repeats a call whose `out` was all caches that grew in place. It refers to them only weakly."""
 
     def __init__(
         self,

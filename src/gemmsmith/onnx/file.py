@@ -42,7 +42,7 @@ class FileNode(NamedTuple):
 
     @property
     def is_random(self) -> bool:
-        """Dropout can be only if it is given the input `training_mode`."""
+        """Dropout counts only if it is given its third input, `training_mode`."""
         return self.op_type.startswith(_RANDOM) or (self.op_type == "Dropout" and len(self.inputs) > 2)
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class FileNode(NamedTuple):
 
 
 class ModelFile:
-    """It keeps nothing of the parsed file, whose memory is freed only as a whole."""
+    """A checked model. It keeps no reference into the protobuf, whose memory is freed only as a whole."""
 
     def __init__(self, source: Any) -> None:
         model, self._path = _parse(source)

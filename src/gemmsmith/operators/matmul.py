@@ -28,7 +28,7 @@ _Matmul = TypeVar("_Matmul", bound=Callable[..., Any])
 
 
 def _with_bare_calls_first(full: _Matmul) -> _Matmul:
-    """Merely filling in the options' defaults takes longer than a small product."""
+    """Try calls with no options first: merely filling in the defaults takes longer than a small product."""
 
     @functools.wraps(full)
     def matmul(a: Any, b: Any, out: Any = None, **options: Any) -> Any:

@@ -115,7 +115,7 @@ class Site:
         given: Mapping[str, Any],
         settings: Hashable,
     ) -> None:
-        """Unless the call has work to do on its operands' values before the plan can run."""
+        """Bind the plan for later calls, unless their operands' values need work before it can run."""
         a, bias = given.get("a"), call.options.bias
         if call.copied or a is None or (type(a) is Quantized and type(a._scaling.token) is not tuple):
             return  # a scale for each row is new at every call

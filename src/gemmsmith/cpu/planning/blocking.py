@@ -103,7 +103,7 @@ class Blocking:
         )
 
     def _cut_depth(self) -> int:
-        """The cut shapes a float sum's bits, so for a layer it depends on the arithmetic and K alone."""
+        """Choose KC. It decides a float sum's bits, so a layer's depends on the arithmetic and K alone."""
         problem, kernel, multiplier = self.problem, self.kernel, self.route.multiplier
         if kernel.method.sweeps:
             # With software prefetch, a longer KC saves reloading the sums of several rows.
@@ -126,7 +126,7 @@ class Blocking:
         return _even_parts(max(problem.k, 1), longest, _DEPTH_UNIT)
 
     def _cut_columns(self) -> int:
-        """A quarter of L2, since the next block is fetched into it while A and the result pass through."""
+        """Choose NC. A block takes a quarter of L2, which also holds the next block, A and the result."""
         method = self.kernel.method
         if method.streams_panels and not self.route.pack_b and self.blocks > 1:
             return self.nr  # finish each column before the next, so that B is read in long runs

@@ -99,7 +99,7 @@ def generators_for(problem: Problem, kernel: CpuKernel, chosen: Route) -> Genera
 
 
 def _lends_a(problem: Problem, chosen: Route) -> bool:
-    """A copy is aligned and stays in cache, which repays it only when many columns use it."""
+    """Whether to read A in place. A copy is aligned and stays in cache, but only many columns repay it."""
     a = problem.a
     if not chosen.multiplier.borrows_a or a.dtype is not chosen.multiplier.a or top(problem.n) > _NARROW:
         return False

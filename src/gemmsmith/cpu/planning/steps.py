@@ -74,7 +74,7 @@ def product_step(
     places: Places,
     shortfall: Int | None = None,
 ) -> Step:
-    """It compiles what is needed. All that picks code looks at `problem` itself, and so leaves guards."""
+    """Compile a product's step. Code is chosen from `problem`, not its class's top, so as to leave guards."""
     chosen, threads = route(problem, kernel), program.threads.count
     schedule = Schedule(table.cpu, largest_problem(problem), kernel, chosen)
     code = load_code(problem, kernel, chosen)

@@ -94,7 +94,7 @@ class CpuTable:
         return multiplying.grid(threads).cycles * seconds + _ADDING_PARTS
 
     def schedule(self, problem: Problem, kernel: CpuKernel) -> Schedule:
-        """Selection asks for the same ones in turn, so the latest problem's are kept."""
+        """A kernel's `Schedule`. Selection asks for each repeatedly, so the latest problem's are kept."""
         latest, schedules = self._schedules
         if latest is not problem:
             self._schedules = latest, schedules = problem, {}

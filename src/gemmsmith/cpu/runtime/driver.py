@@ -154,7 +154,7 @@ def _note(frame: Frame, kept: Value, value: Value) -> None:
 
 
 def _evaluate(frame: Frame) -> None:
-    """Gives 0 at the first guard that fails."""
+    """Run the frame's instructions on this call's sizes. Gives 0 at the first guard that fails."""
 
     def require(condition: Value) -> None:
         with when(~condition):
@@ -275,5 +275,5 @@ def _new_reference(value: Value) -> Value:
 
 
 def _drop(value: Value) -> None:
-    """It may be null."""
+    """Release a reference to a Python object, which may be null."""
     call("Py_DecRef", VOID, value)

@@ -63,7 +63,7 @@ def _is_ambiguous(way: list[_Change]) -> bool:
 
 
 def _way_to_product(node: Node, depth: int = _DEEPEST) -> list[_Change] | None:
-    """From the product outwards."""
+    """What is done to the scores on their way from the first product, in order."""
     if not depth or not node.used_once:
         return None
     if _is_plain_product(node):

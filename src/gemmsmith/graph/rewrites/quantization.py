@@ -83,7 +83,7 @@ def real_sums(node: Node) -> Node | None:
 
 @rewrite("simplify", "mul")
 def scaled_sums(node: Node) -> Node | None:
-    """Integer sums times the input's scale of this call, and the weights' own."""
+    """Integer sums that are cast, then multiplied by the two operands' scales, become a scaled product."""
     for sums, scales in (node.inputs, node.inputs[::-1]):
         product = real_sums(sums) if sums.op == "cast" and sums.used_once else None
         if product is None or not same_shape(product.shape, node.shape):
