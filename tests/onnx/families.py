@@ -378,12 +378,3 @@ def quantize(family, source, path, how):
         form = quantization.QuantFormat[how]
         quantization.quantize_static(source, path, Samples(), form, None, True, True, inputs)
     return path
-
-
-def attentions_in(path):
-    """Its softmaxes, but for those over the channels of an image."""
-    import onnx
-
-    nodes = onnx.load(path).graph.node
-    over_keys = sum(node.op_type == "Softmax" and node.attribute[0].i != 1 for node in nodes)
-    return over_keys + sum(node.op_type.endswith("Attention") for node in nodes)

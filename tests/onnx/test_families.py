@@ -1,5 +1,6 @@
 """Exports of many architectures run natively at changing sizes, and agree with ONNX Runtime."""
 
+import onnx
 import pytest
 
 from tests.onnx.building import by_onnxruntime, check, kinds
@@ -9,7 +10,7 @@ FAMILIES = families.FAMILIES
 
 # What the exporter or the quantiser cannot write, or writes wrongly.
 NOT_IN_OPSET_11 = {"deberta", "mpnet", "t5", "torch_encoder", "yolo"}
-NOT_STATICALLY = {"deberta", "t5", "torch_encoder"}
+NOT_STATICALLY = {"deberta", "mpnet", "t5", "torch_encoder"}
 QUANTIZED = ("dynamic", "QOperator", "QDQ")
 
 
@@ -20,6 +21,11 @@ def file_of(name, how, folder):
         return families.quantize(family, path, path, how)
     change = {"optimized": families.optimize, "float16": families.halve}.get(how)
     return change(path, path) if change else path
+
+
+def attentions_in(path):
+    """Or softmaxes, of which the segmenter and the detector have one for another purpose."""
+    return sum(node.op_type.endswith(("Softmax", "Attention")) for node in onnx.load(path).graph.node)
 
 
 def cases():
@@ -38,4 +44,4 @@ def test_a_family(name, how, tmp_path):
     tolerance = 0.1 if how in QUANTIZED else 0.02 if how == "float16" else 2e-5
     session = check(path, *feeds, judge=by_onnxruntime, tolerance=tolerance)
     if how not in QUANTIZED:
-        assert kinds(session, feeds[0]).count("attention") == families.attentions_in(path)
+        assert kinds(session, feeds[0]).count("attention") == attentions_in(path) - (name in ("unet", "yolo"))

@@ -13,6 +13,12 @@ def readings(session):
     return sum(len(model._graphs) for (model,) in stage._models.values())
 
 
+def check_fallback(model, op):
+    with pytest.warns(UserWarning, match=op):
+        session = InferenceSession(model)
+    assert_close(session.run(None, feed_for(session)), by_reference(model)(feed_for(session)))
+
+
 def assignment(g, x, slices):
     """x[slices] = −x[slices], as torch's older exporter writes it."""
     part, lines = x, []
@@ -50,10 +56,7 @@ def test_scattering_rows():
 
 def test_scattering_points_is_left_to_the_reference():
     g = Builder()
-    model = g.model(g.ScatterND(g.input("x", [3, 3]), [[0, 1], [2, 0]], [5.0, 6.0]))
-    with pytest.warns(UserWarning, match="ScatterND"):
-        session = InferenceSession(model)
-    assert_close(session.run(None, feed_for(session)), by_reference(model)(feed_for(session)))
+    check_fallback(g.model(g.ScatterND(g.input("x", [3, 3]), [[0, 1], [2, 0]], [5.0, 6.0])), "ScatterND")
 
 
 def test_one_hot():
@@ -67,6 +70,37 @@ def test_position_embeddings_are_resized_without_reading_the_model_again():
     x = g.input("x", [1, 3, "height", "width"])
     model = g.model(g.Add(x, g.Resize(g.weight(1, 3, 4, 4), None, None, g.Shape(x), mode="cubic")))
     assert readings(check(model, height=[5, 7], width=[6, 8])) == 1
+
+
+@pytest.mark.usual("patches")
+@pytest.mark.parametrize(
+    "geometry",
+    [{"strides": [2, 3, 3]}, {"pads": [1, 0, 1, 2, 1, 0], "dilations": [2, 1, 1], "strides": [2, 1, 2]}],
+    ids=["patches", "padded"],
+)
+def test_volumes_are_convolved(geometry):
+    g = Builder()
+    x = g.input("x", ["n", 4, "depth", 6, 6])
+    check(g.model(g.Conv(x, g.weight(5, 4, 2, 3, 3), g.weight(5), **geometry)), n=[2, 2], depth=[5, 6])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: g.MaxPool(x, kernel_shape=[2] * 3, strides=[2] * 3),
+        lambda g, x: g.ConvTranspose(x, g.weight(1, 1, 2, 2, 2), strides=[2] * 3),
+        lambda g, x: g.Conv(x, g.weight(1, 1, 3, 3, 3), strides=[1] * 3, auto_pad="SAME_UPPER"),
+    ],
+)
+def test_other_work_on_volumes_is_left_to_the_reference(build):
+    g = Builder()
+    check_fallback(g.model(build(g, g.input("x", [1, 1, 4, 4, 4]))), g.nodes[-1].op_type)
+
+
+def test_integers_are_scaled_and_given_an_identity():
+    g = Builder()
+    x = g.input("x", ["n", "n"], np.int32)
+    check(g.model(g.Gemm(x, x, g.EyeLike(x, k=1), alpha=3.0, beta=-2.0)), n=[5])
 
 
 def test_bytes_are_interpolated():

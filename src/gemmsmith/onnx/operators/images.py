@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from functools import reduce as fold
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,11 @@ from ...core.dtypes import BYTES, FLOAT32, FLOATS, DType
 from ...core.sizes import Int, ceil_div
 from ...graph import images
 from ...graph.arithmetic import apply, cast, mean, reduce
-from ...graph.composites import clamp
+from ...graph.composites import clamp, pad
 from ...graph.images import Pair, channels_first, channels_last, pair
 from ...graph.ir import Declined, Node, evaluate, sizes_of
 from ...graph.resampling import resample
-from ...graph.views import axis_of
+from ...graph.views import axis_of, narrow, reshape, transpose, without_axes
 from ...graph.windows import Pooling, Resizing, pool, resize
 from ...operators.window import Convolution
 from .products import fused_activation
@@ -49,9 +51,10 @@ def convolution(
     **parameters: Node | None,
 ) -> Node:
     """`attributes` are those of Conv."""
+    image = channels_last(x)
     stride, dilation = (pair(attributes.get(name)) for name in ("strides", "dilations"))
     window = pair(w.shape[2:4]), stride, dilation
-    padding = _padding(channels_last(x), *window, attributes.get("auto_pad", ""), attributes.get("pads"))
+    padding = _padding(image, *window, attributes.get("auto_pad", ""), attributes.get("pads"))
     geometry = stride, padding, dilation, attributes.get("group", 1)
     return images.convolution(x, w, bias, geometry, dtype, **parameters)
 
@@ -61,7 +64,29 @@ CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "st
 
 @reads("Conv", constants=[1], attributes=CONV_ATTRIBUTES)
 def _conv(_: Context, x: Node, w: Node, bias: Node | None = None, **attributes: Any) -> Node:
-    return convolution(x, w, bias, attributes)
+    return (_of_volumes if x.rank == w.rank == 5 else convolution)(x, w, bias, attributes)
+
+
+def _of_volumes(x: Node, w: Node, bias: Node | None, attributes: dict[str, Any]) -> Node:
+    """A sum over the taps in depth, each of which convolves slices of the volumes as images."""
+    (step, *strides), (gap, *gaps) = (attributes.get(name) or (1, 1, 1) for name in ("strides", "dilations"))
+    front, top, left, back, bottom, right = attributes.get("pads") or (0,) * 6
+    if attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        raise Declined("it pads a volume automatically")
+    x = pad(transpose(x, (0, 2, 1, 3, 4)), [(0, 0), (front, back), (0, 0), (0, 0), (0, 0)])
+    if min(step, gap, w.shape[2]) < 1 or (room := x.shape[1] - (w.shape[2] - 1) * gap) < 1:
+        raise ValueError(
+            f"filters {w.shape} with this stride and dilation do not fit a depth of {x.shape[1]}"
+        )
+    depth, terms = ceil_div(room, step), []
+    flat = attributes | {"strides": strides, "dilations": gaps, "pads": (top, left, bottom, right)}
+    for tap in range(w.shape[2]):
+        slices = reshape(narrow(x, 1, tap * gap, depth, step), (x.shape[0] * depth, *x.shape[2:]))
+        terms.append(
+            convolution(slices, without_axes(narrow(w, 2, tap, 1), [2]), None if tap else bias, flat)
+        )
+    total = fold(partial(apply, "add"), terms)
+    return transpose(reshape(total, (x.shape[0], depth, *total.shape[1:])), (0, 2, 1, 3, 4))
 
 
 @reads("FusedConv", domain=MICROSOFT, constants=[1], attributes=CONV_ATTRIBUTES)

@@ -33,8 +33,10 @@ def fused_activation(x: Node, name: str, parameters: Any) -> Node:
 
 
 def times(x: Node, factor: float) -> Node:
-    if factor != 1 and not x.dtype.is_float:
-        raise Declined("it scales integers")
+    if not x.dtype.is_float and not (
+        float(factor).is_integer() and x.dtype.lowest <= factor <= x.dtype.highest
+    ):
+        raise Declined("it scales integers by a fraction")
     return apply("mul", x, factor)
 
 

@@ -15,7 +15,7 @@ from ...graph.composites import pad
 from ...graph.indexing import counter, gather, gather_elements, gather_nd, scatter_nd, triangle
 from ...graph.ir import Declined, Node, sizes_of
 from ...graph.views import axis_of, concat, expand, reshape, take_slice, transpose
-from .table import Context, axes_of, listed, padded, reads
+from .table import Context, axes_of, element_type, listed, padded, reads
 
 
 @reads("Shape")
@@ -186,6 +186,15 @@ def _one_hot(context: Context, x: Node, given: Node, values: Node, *, axis: int 
     places = reshape(counter(context.graph, depth), (depth, *(1,) * (x.rank - 1 - axis)))
     off, on = views.split(values, 0, [1, 1])
     return apply("select", apply("eq", x, places), on, off)
+
+
+@reads("EyeLike")
+def _eye_like(context: Context, x: Node, *, dtype: int = 0, k: int = 0) -> Node:
+    rows, columns = x.shape
+    places = reshape(counter(context.graph, rows, k), (rows, 1))
+    return cast(
+        apply("eq", places, counter(context.graph, columns)), element_type(dtype) if dtype else x.dtype
+    )
 
 
 @reads("Trilu")
