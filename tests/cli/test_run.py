@@ -140,6 +140,13 @@ def test_an_operand_from_a_pipe(command, operands, name):
         gs.load(name)
 
 
+@posix_only
+def test_an_output_that_is_an_unnamed_pipe(command, operands):
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w"):
+        command("run", "a.npy", "b.npy", "-o", f"/dev/fd/{writing}").assert_refused("not a regular file")
+
+
 def test_a_full_disk_names_the_output(command, operands, monkeypatch):
     def fail(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

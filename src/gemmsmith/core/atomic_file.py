@@ -16,9 +16,10 @@ _REPLACED = ".gemmsmith-replaced"
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a new file to write, which takes the place of `path` if the block ends without an error."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
+    # Ask before resolving: the link to an unnamed pipe, such as /dev/stdout, resolves to no file.
+    if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(errno.EINVAL, "not a regular file, so it cannot be replaced", os.fspath(path))
+    target = Path(path).resolve()
     draft = target.with_name(f".{uuid4().hex}.partial")
     try:
         draft.touch(exist_ok=False)

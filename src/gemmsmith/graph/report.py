@@ -32,7 +32,8 @@ class Report(tuple[StepReport, ...]):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         sides = ">" + "<" * 3 + ">>" * timed + "<"
         lines = ["  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows]
-        return "\n".join(lines + [f"{len(self)} steps in {self.seconds * 1e3:,.3f} ms"] * timed)
+        total = f"{len(self)} step{'s' * (len(self) != 1)} in {self.seconds * 1e3:,.3f} ms"
+        return "\n".join(lines + [total] * timed)
 
 
 def _brief(nodes: Iterable[str]) -> str:
