@@ -65,3 +65,14 @@ def test_memory_is_flat_over_a_thousand_shapes(tmp_path):
     print(mebibytes("RssAnon") - before)
     """)
     assert float(growth) < 2
+
+
+def test_a_large_tensor_may_say_that_it_lies_in_the_file(tmp_path):
+    """As any does that was once external, and was loaded and saved again."""
+    g = Builder()
+    model = g.model(g.Add(g.input("x", [1 << 15]), g.constant(np.arange(1 << 15, dtype=np.float32))))
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT
+    model.graph.initializer[0].external_data.add(key="location", value="gone.bin")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    [result] = InferenceSession(tmp_path / "model.onnx").run(None, {"x": np.ones(1 << 15, np.float32)})
+    np.testing.assert_array_equal(result, 1 + np.arange(1 << 15))

@@ -30,6 +30,7 @@ def skim(path: Path) -> bytes:
 
 
 def _fields(file: BinaryIO, end: int, way: tuple[int, ...]) -> Iterator[bytes]:
+    last = b""  # protobuf merges messages that follow each other, and the later fields win
     while (start := file.tell()) < end:
         tag = _read_varint(file)
         number, kind = divmod(tag, 8)
@@ -43,12 +44,13 @@ def _fields(file: BinaryIO, end: int, way: tuple[int, ...]) -> Iterator[bytes]:
         elif way[1:]:
             inner = b"".join(_fields(file, stop, way[1:]))
             yield _varint(tag) + _varint(len(inner)) + inner
-        else:  # protobuf merges messages that follow each other
+        else:
             tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
             for key, text in (("offset", str(file.tell())), ("length", str(value)), ("location", ITSELF)):
                 tensor.external_data.add(key=key, value=text)
-            yield tensor.SerializeToString()
+            last = tensor.SerializeToString()
             file.seek(stop)
+    yield last
 
 
 def _read_varint(file: BinaryIO) -> int:
