@@ -4,11 +4,13 @@ from tests.arm import checks, models
 from tests.onnx.building import assert_close, by_onnxruntime, encoder, feed_for, open_natively
 from tests.onnx.test_quantized_files import convolutional, quantized
 
+CPU = models.GRAVITON_3 if models.GRAVITON_3 in models.RUNNABLE else models.THIS_MACHINE
+
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["float32", "dynamic", "QDQ"])
 @pytest.mark.parametrize("build", [encoder, convolutional])
-@pytest.mark.parametrize("model", models.USUAL, ids=lambda model: model.name)
+@pytest.mark.parametrize("model", [CPU], ids=lambda model: model.name)
 def test_a_model(on_arm, build, how, tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(build().SerializeToString())

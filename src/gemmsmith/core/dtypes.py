@@ -22,7 +22,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name, "dtype")
+        return _named, (self.name,)
 
     @cached_property
     def itemsize(self) -> int:
@@ -117,6 +117,10 @@ ALL = FLOATS | BYTES | NIBBLES | WIDE_INTEGERS | {FLOAT64}  # that a plain array
 ONE_OFF_ONLY = frozenset({COMPLEX64, COMPLEX128, BOOLEAN})
 
 BY_NAME = {dtype.name: dtype for dtype in ALL | ONE_OFF_ONLY | {FLOAT8}}
+
+
+def _named(name: str) -> DType:
+    return BY_NAME[name]
 
 
 def as_dtype(value: Any, argument: str) -> DType:
