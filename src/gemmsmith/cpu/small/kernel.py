@@ -59,6 +59,8 @@ class SmallKernel(Kernel):
             return 0.8  # packing repays itself
         if self.along_k:
             return 1 + 16 / max(problem.k, 64)  # the nest finishes its dot products in a second pass
+        if problem.m == 1 and problem.n > 128 and problem.k > 16:
+            return 0.85  # both wait for B, which the nest sweeps better
         # The nest's edges are dear without masks for every type.
         return 1.0 if 8 in self.isa.masked_bits else 1 + 4 / max(problem.k, 4)
 
