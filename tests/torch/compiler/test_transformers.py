@@ -61,6 +61,8 @@ def generated(model, lengths, tokens=6, **settings):
     ],
 )
 def test_generate(name, changes, settings):
+    if "cache_implementation" in settings:  # the prompt's graph makes the cache, and torch fills it
+        warnings.filterwarnings("ignore", "gemmsmith .* of aten.index_copy;")
     eager, _ = build(name, **changes)
     model = copy.deepcopy(eager)
     model.forward = compiled(model.forward)

@@ -145,9 +145,10 @@ def test_a_weight_that_numpy_can_write():
 
 
 @pytest.mark.exhaustive
-def test_a_filter_that_is_no_parameter():
-    fast, x = compiled(F.conv2d), torch.randn(1, 3, 8, 8)
-    for w in torch.randn(3, 4, 3, 3, 3).unbind():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_filter_that_is_no_parameter(dynamic):
+    fast, x = compiled(F.conv2d, dynamic), torch.randn(1, 3, 8, 8)
+    for w in (*torch.randn(3, 4, 3, 3, 3), torch.randn(5, 3, 2, 2)):
         expected = F.conv2d(x, w)
         assert_close(fast(x, w), expected)
     with no_product_in_torch():

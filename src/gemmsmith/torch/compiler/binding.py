@@ -40,6 +40,9 @@ class CompiledGraph:
         keep_in_place(module.graph)
         self.module, self.settings, self.store = module, settings, store_for(settings)
         self.inputs: list[fx.Node] = module.graph.find_nodes(op="placeholder")
+        for node in filters_of(module.graph).intersection(self.inputs):
+            # Only a fixed shape can be packed. Asking for a size makes Dynamo guard on it.
+            list(map(int, node.meta["val"].shape))
         handles = handles_of(module.graph)
         self.handles = [index for index, node in enumerate(self.inputs) if node in handles]
         self.paths: dict[int, str] = {}  # of the inputs that may be constants, by position
