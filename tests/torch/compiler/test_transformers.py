@@ -76,8 +76,10 @@ def test_generate(name, changes, settings):
 def test_a_token_is_one_native_call_with_no_planning(counts):
     model, _ = build("LlamaForCausalLM", num_hidden_layers=1)
     model.forward = compiled(model.forward, weights="int4")
+    generated(model, [5, 2], tokens=1)
+    assert counts.pop("packings") > 0
     generated(model, [5, 2])
-    assert counts.pop("packings") == 6
+    assert (counts["graphs"], counts["packings"]) == (3, 0)  # the tokens' graphs share the prompt's weights
     counts.clear()
     generated(model, [5, 2], tokens=70)
     assert counts == {"calls": 70}
