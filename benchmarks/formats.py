@@ -54,7 +54,7 @@ def layer_of(q):
 
 def checked_input(q, rows):
     x = rng.standard_normal((rows, q.shape[0]), np.float32)
-    right = x[-1] @ q.dequantize()
+    right = np.einsum("k,kn", x[-1], q.dequantize())  # BLAS would leave its threads spinning beside ours
     assert np.linalg.norm(layer_of(q)(x)[-1] - right) < 0.03 * np.linalg.norm(right), f"{q} is wrong"
     return x
 
