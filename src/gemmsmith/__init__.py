@@ -19,7 +19,7 @@ from .operators.packed import Packed, pack
 from .operators.quantize import quantize
 from .operators.saving import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
