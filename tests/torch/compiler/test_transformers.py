@@ -29,7 +29,8 @@ def test_outputs_are_eager_s(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_accelerated_and_at_other_sizes(name):
     eager, inputs = build(name)
-    fast = compiled(accelerate(copy.deepcopy(eager)), dynamic=True)
+    # With every size variable, torch takes minutes to simplify those of Swin's windows.
+    fast = compiled(accelerate(copy.deepcopy(eager)), dynamic=None if name == "SwinModel" else True)
     longer = {key: torch.cat([x, x[:1]]) for key, x in inputs.items()}
     if "input_ids" in inputs:
         longer = {key: torch.cat([x[:, :2], x], 1) for key, x in longer.items()}
