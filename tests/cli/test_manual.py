@@ -14,7 +14,9 @@ from tests.test_docs import FENCE, PAGES, ROOT
 
 BLOCKS = [fence[3] for page in PAGES for fence in FENCE.finditer(page.read_text("utf-8")) if fence[2] == "sh"]
 LINES = re.split(r"\n|&&", "".join(BLOCKS).replace("\\\n", ""))
-COMMANDS = sorted({found[1].strip() for line in LINES if (found := re.search(r"\bgemmsmith ([^#>]*)", line))})
+COMMANDS = sorted(
+    {found[1].strip() for line in LINES if (found := re.search(r"\bgemmsmith (?!as )([^#>]*)", line))}
+)
 
 
 @pytest.fixture
