@@ -1,9 +1,10 @@
 """Exports of many architectures run natively at changing sizes, and agree with ONNX Runtime."""
 
+import numpy as np
 import onnx
 import pytest
 
-from tests.onnx.building import by_onnxruntime, check, kinds
+from tests.onnx.building import by_onnxruntime, check, kinds, open_natively
 
 families = pytest.importorskip("tests.onnx.families")
 FAMILIES = families.FAMILIES
@@ -12,6 +13,7 @@ FAMILIES = families.FAMILIES
 NOT_IN_OPSET_11 = {"deberta", "mpnet", "t5", "torch_encoder", "yolo"}
 NOT_STATICALLY = {"deberta", "mpnet", "t5", "torch_encoder"}
 QUANTIZED = ("dynamic", "QOperator", "QDQ")
+CHAOTIC = "swinv2", "QOperator"  # so far from its float model that one level's difference grows large
 
 
 def file_of(name, how, folder):
@@ -37,13 +39,22 @@ def cases():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usual("roberta-20", "mobilenet_v3-11")
-@pytest.mark.parametrize(("name", "how"), list(cases()))
+@pytest.mark.parametrize(("name", "how"), [case for case in cases() if case != CHAOTIC])
 def test_a_family(name, how, tmp_path):
     path, feeds = file_of(name, how, tmp_path), families.feeds_of(FAMILIES[name])
     feeds = feeds[:1] if name == "torch_encoder" and how != "dynamo" else feeds  # its sizes get fixed
     tolerance = 0.1 if how in QUANTIZED else 0.02 if how == "float16" else 2e-5
-    if (name, how) == ("swinv2", "QOperator"):
-        tolerance = 0.2  # both runtimes are 15% from the float model here, so their roundings part further
     session = check(path, *feeds, judge=by_onnxruntime, tolerance=tolerance)
     if how not in QUANTIZED:
         assert kinds(session, feeds[0]).count("attention") == attentions_in(path) - (name in ("unet", "yolo"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+def test_a_chaotic_file_is_as_near_its_float_model_as_in_onnx_runtime(tmp_path_factory):
+    name, how = CHAOTIC
+    exact, path = (file_of(name, each, tmp_path_factory.mktemp(name)) for each in (17, how))
+    session = open_natively(path)
+    for feed in families.feeds_of(FAMILIES[name]):
+        wanted, theirs = (by_onnxruntime(each)(feed)[0] for each in (exact, path))
+        assert np.linalg.norm(session.run(None, feed)[0] - wanted) < 1.1 * np.linalg.norm(theirs - wanted)
