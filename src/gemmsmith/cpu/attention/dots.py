@@ -24,10 +24,11 @@ from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
 from ..compiler.vectors import lane_numbers, reduce_lanes
 from ..gemm.multipliers import Multiplier
+from ..runtime.tasks import task_function
 from .masks import masked, note_seen
-from .records import Forms
+from .records import Forms, Job
 from .row_products import WIDEST, Hiding, Matrix, RowProducts
-from .task import NO_MAXIMUM, Task, reciprocal, task_function
+from .task import NO_MAXIMUM, Task, reciprocal
 from .vectors import HIDDEN, any_lane, padded, spans
 
 BLOCK = 64  # keys between updates of the softmax
@@ -45,7 +46,7 @@ class Dots:
         return self.multiplier.isa
 
     def build(self, module: Module) -> None:
-        with task_function(module) as (job, scratch, index, _):
+        with task_function(module, Job) as (job, scratch, index, _):
             _DotTask(
                 Task(self.isa, self.forms, job, scratch, index, self.rows), self.multiplier, self.rows
             ).run()

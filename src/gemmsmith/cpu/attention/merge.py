@@ -9,8 +9,9 @@ from ...core.dtypes import FLOAT32
 from ..compiler.ir import F32, Module, Value, Variable, constant, loop, maximum, when
 from ..compiler.isa import Isa
 from ..compiler.maths import VectorMath
-from .records import PARTIAL_HEADER, Form
-from .task import NO_MAXIMUM, KvHead, reciprocal, task_function
+from ..runtime.tasks import task_function
+from .records import PARTIAL_HEADER, Form, Job
+from .task import NO_MAXIMUM, KvHead, reciprocal
 from .vectors import Row, spans
 
 
@@ -23,7 +24,7 @@ class Merge:
     exports: ClassVar[tuple[str, ...]] = ("task",)
 
     def build(self, module: Module) -> None:
-        with task_function(module) as (job, scratch, index, _):
+        with task_function(module, Job) as (job, scratch, index, _):
             kv = KvHead(job, index)
             first = job.out.matrix(kv.batch, kv.head * job.group)
             with when(kv.parts > 1), loop(0, job.queries) as query, loop(0, job.group) as member:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from ..compiler.ir import (
     F32,
     I32,
     I64,
     PTR,
-    Module,
     Operand,
     Value,
     Variable,
@@ -35,15 +31,6 @@ NO_MAXIMUM = -3.4028234663852886e38  # finite, so that a hidden key's score less
 def length_of_failure(code: int) -> int:
     """The number of keys that made a task fail."""
     return code >> 1
-
-
-@contextmanager
-def task_function(module: Module) -> Iterator[tuple[Job, Value, Value, Value]]:
-    """Define a step's `task`; gives its arguments."""
-    with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
-        record, scratch, index, followed = function.arguments
-        yield Job(record, hoisted=True), scratch, index, followed
-        give(constant(I64, 0))
 
 
 class KvHead:

@@ -24,14 +24,15 @@ from ..compiler.ir import (
 from ..compiler.isa import Isa
 from ..compiler.vectors import transpose
 from ..gemm.multipliers import Multiplier
+from ..runtime.tasks import task_function
 from .kernel import Tiling
 from .masks import Masks
 from .prefetching import Prefetcher
 from .products import Product
-from .records import Forms
+from .records import Forms, Job
 from .softmax import Softmax
 from .staging import Staging, new_panels
-from .task import Task, reciprocal, task_function
+from .task import Task, reciprocal
 from .vectors import HIDDEN, any_lane, in_units, padded, spans
 
 
@@ -53,7 +54,7 @@ class Tiles:
         self.multiplier.define_exports(module)
         score = Product(self.multiplier, self.tiling, of_values=False).define(module, "score")
         add_values = Product(self.multiplier, self.tiling, of_values=True).define(module, "add_values")
-        with task_function(module) as (job, scratch, index, followed):
+        with task_function(module, Job) as (job, scratch, index, followed):
             task = Task(self.isa, self.forms, job, scratch, index, self.multiplier.lanes)
             _TiledTask(task, self.multiplier, self.tiling, score, add_values).run(followed)
 

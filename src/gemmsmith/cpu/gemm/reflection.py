@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..compiler.ir import (
-    I64,
-    PTR,
     Field,
     Module,
     Nested,
     Record,
     Type,
-    constant,
-    give,
     loop,
     maximum,
     minimum,
 )
 from ..compiler.isa import Isa
+from ..runtime.tasks import task_function
 from ..runtime.walks import Access
 
 BAND = 32  # columns of the upper triangle in a task
@@ -41,8 +38,7 @@ class Reflection:
 
     def build(self, module: Module) -> None:
         element = Type("unsigned", 8 * self.itemsize)
-        with module.function("task", PTR, PTR, I64, I64, result=I64, exported=True) as function:
-            job, index = Triangle(function.arguments[0], hoisted=True), function.arguments[2]
+        with task_function(module, Triangle) as (job, _, index, _):
             matrix, first = job.out.start + job.out.batch.offset(index // job.bands), index % job.bands * BAND
             down, across, stop = job.out.rows.stride, job.out.step, minimum(first + BAND, job.n)
             with loop(0, stop, BAND) as top, loop(first, stop, _ROWS_TOGETHER) as left:
@@ -53,4 +49,3 @@ class Reflection:
                 ):
                     value = (matrix + column * down + row * across).load(element)
                     (matrix + row * down + column * across).store(value)
-            give(constant(I64, 0))

@@ -13,8 +13,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -33,7 +31,6 @@ from ..compiler.ir import (
     Variable,
     call,
     constant,
-    give,
     intrinsic,
     loop,
     minimum,
@@ -44,6 +41,7 @@ from ..compiler.ir import (
 from ..compiler.isa import Isa
 from ..compiler.vectors import convert, load_lanes, round_down, storage_type, store_lanes
 from ..host.memory import CACHE_LINE
+from ..runtime.tasks import task_function
 from . import tiles
 from .tiles import Finishing, Inputs, Outputs, fill_padding
 from .transforms import Transform, on_both_axes
@@ -201,16 +199,16 @@ class Tasks:
             scratch.store(constant(I64, -1))  # the first of the tiles whose inputs scratch holds
         with module.function("finish", PTR, PTR, I64, I64, I64, I64, attributes="noinline") as finish:
             self._finish(Job(finish.arguments[0], hoisted=True), *finish.arguments[1:])
-        with _task(module, "task") as (job, scratch, task):
+        with task_function(module, Job) as (job, scratch, task, _):
             self._whole_task(job, scratch, task, finish)
-        with _task(module, "inputs_task") as (job, scratch, task):
+        with task_function(module, Job, "inputs_task") as (job, scratch, task, _):
             (first, stop), units = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
             channels = units[0] * lanes, minimum(units[1] * lanes, job.common.image.channels)
             places = scratch + _PADDING_AT, job.inputs + first * (KC * 4)
             call(job.transform_inputs, VOID, job.address, *places, first, stop, *channels)
-        with _task(module, "products_task") as (job, _, task):
+        with task_function(module, Job, "products_task") as (job, _, task, _):
             self._products_task(job, task)
-        with _task(module, "outputs_task") as (job, _, task):
+        with task_function(module, Job, "outputs_task") as (job, _, task, _):
             (first, stop), units = job.common.shares.tiles_of(task), job.common.shares.units_of(task)
             products = job.products + first * job.product_tile_stride + units[0] * (lanes * 4)
             finish(job.address, products, first, stop, units[0] * lanes, units[1] * lanes)
@@ -285,11 +283,3 @@ class Tasks:
             if self.ragged:
                 with when(whole < columns):
                     finish(place.number, whole, columns - whole)
-
-
-@contextmanager
-def _task(module: Module, name: str) -> Iterator[tuple[Job, Value, Value]]:
-    """Gives the record, the thread's scratch and the task's number."""
-    with module.function(name, PTR, PTR, I64, I64, result=I64, exported=True) as function:
-        yield Job(function.arguments[0], hoisted=True), function.arguments[1], function.arguments[2]
-        give(constant(I64, 0))
