@@ -19,7 +19,7 @@ from .team import TASK_BITS
 Maker = Callable[[tuple[int, ...], Any], NDArray[Any]]  # as `np.empty`
 
 _WORTH_RELEASING_THE_GIL = 2e-6  # seconds; taking it back from another thread can cost far more than this
-_LAP = 0.2  # estimated seconds between chances for Python to handle Ctrl-C
+_LAP = 0.1  # estimated seconds between chances to handle Ctrl-C; a slow core takes three times as long
 _ALL_TASKS = 1 << (TASK_BITS - 1)
 _OPCODES = {"//": Opcode.DIVIDE, "min": Opcode.MINIMUM, "max": Opcode.MAXIMUM}
 _GUARDS = {"zero": Opcode.ZERO, "nonzero": Opcode.NONZERO, "nonnegative": Opcode.NONNEGATIVE}
