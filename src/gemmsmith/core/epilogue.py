@@ -16,6 +16,9 @@ from .dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 # or reassociated.
 Value = Any
 
+# Adding this leaves a float32's nearest integer in its low bits, which is quicker than a conversion.
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+
 
 class Math(Protocol):
     """The operations that a back end supplies. Any argument but the first may be a Python number."""

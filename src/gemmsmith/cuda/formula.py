@@ -7,12 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ..core.dtypes import DType
-from ..core.epilogue import Math, Value, finish, subtract_zero_points
+from ..core.epilogue import ROUNDER, ROUNDER_BITS, Math, Value, finish, subtract_zero_points
 from ..core.polynomials import LOG_TAIL, polynomial
 from .launch import Formula
 
-# Adding this leaves a float32's nearest integer in its low bits, at eight times a conversion's rate.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # tanh(x) / x in powers of x², to 4e-9 for |x| below `_TANH_SERIES_END`.
 _TANH_SERIES, _TANH_SERIES_END = (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0), 0.22
 
@@ -31,7 +29,7 @@ class CardMath(Math, ABC):
     def log2(self, x: Value) -> Value: ...
 
     def round(self, x: Value) -> Value:
-        return self.bits(x + _ROUNDER) - _ROUNDER_BITS
+        return self.bits(x + ROUNDER) - ROUNDER_BITS
 
     def exp(self, x: Value) -> Value:
         return self.exp2(x * math.log2(math.e))

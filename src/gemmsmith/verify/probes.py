@@ -21,10 +21,8 @@ Changes = dict[str, Any]
 _ACTIVATIONS, _ROUNDINGS = CHOICES["activation"][1:], CHOICES["rounding"][1:]
 _ZERO_POINTS = {"a_scale": "tensor", "a_zero": "tensor", "b_scale": "column", "b_zero": "column"}
 _LONG_K = 4201  # past any kernel's K block
-_SPECIAL_WEIGHTS: list[Changes] = [
-    {"seven_bits": True},
-    {"b_format": "short_blocks"},
-]  # some kernels need them
+# Some kernels need these.
+_SPECIAL_WEIGHTS: list[Changes] = [{"seven_bits": True}, {"b_format": "short_blocks"}]
 
 # The longest epilogue that a CPU's float microkernel applies by itself.
 IN_REGISTERS: Changes = {

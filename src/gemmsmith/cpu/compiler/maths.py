@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 
 from ...core.dtypes import BY_NAME, DType
+from ...core.epilogue import ROUNDER, ROUNDER_BITS
 from .ir import F32, F64, I32, Operand, Value, call, constant, intrinsic, maximum, minimum, select
 from .isa import Isa
 from .vectors import convert
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float32
-_ROUNDER_BITS = 0x4B400000
 # Minimax fits, lowest power first: 2^f on [−½, ½] to 1e-7, and log₂ of the normal tail, for GELU to 6e-7.
 _EXP2 = (
     1.0,
@@ -47,7 +46,7 @@ class VectorMath:
         return convert(self._isa, x, source, dtype)
 
     def round(self, x: Value) -> Value:
-        rounded: Value = (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+        rounded: Value = (x + ROUNDER).view(I32) - ROUNDER_BITS
         return rounded
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
@@ -99,9 +98,9 @@ class VectorMath:
         return self._exp2_in_range(maximum(x, -127.0), _EXP2)  # there the exponent field, and so 2^x, is zero
 
     def _exp2_in_range(self, x: Value, fit: Sequence[float]) -> Value:
-        shifted = x + (_ROUNDER + 127)
+        shifted = x + (ROUNDER + 127)
         power = (shifted.view(I32) << 23).view(F32)
-        result: Value = self.polynomial(x - (shifted - (_ROUNDER + 127)), fit) * power
+        result: Value = self.polynomial(x - (shifted - (ROUNDER + 127)), fit) * power
         return result
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:

@@ -16,7 +16,7 @@ _MODERATE = 2.0**90  # with a divisor between this and its reciprocal, no step t
 class Divisor:
     """Dividing 512 bits is slow. A product by the reciprocal, refined once, is the very same quotient.
 
-    The proof is Brisebarre, Muller and Raina's (2004). Make one outside the loop that uses it.
+    See Brisebarre, Muller and Raina, doi:10.1109/TC.2004.37. Make one outside the loop that uses it.
     """
 
     def __init__(self, isa: Isa, by: Value, low: Operand, high: Operand) -> None:

@@ -85,8 +85,9 @@ class Staging:
             _fill_tables(work, row, rows)
             _aim_at_rows(work, work.address + job.scratch.staged_table_at, row, constant(I64, 0), rows)
             work.source_rows = work.address + job.scratch.source_table_at
-            with _blocks_of_k(work) as k, when(k == index % blocks * job.blocks.kc):
-                call(job.code.stage_a, VOID, work.address)
+            block = index % blocks
+            _aim_at_block(work, block * job.blocks.kc, block * job.scratch.staged_block_stride)
+            call(job.code.stage_a, VOID, work.address)
             give(constant(I64, 0))
 
 
@@ -253,17 +254,24 @@ def _fill_tables(work: Work, row: Value, rows: Value) -> None:
 def _blocks_of_k(work: Work) -> Iterator[Value]:
     """At least one block, since the epilogue applies when K is 0 too."""
     job, k, staged = work.job, Variable(0), Variable(0)
-    end = job.k - select(work.batch == job.batches - 1, job.shortfall, 0)
     with forever() as leave_if:
-        last = k.value + job.blocks.kc >= end
-        work.k, work.depth, work.last = k.value, minimum(job.blocks.kc, end - k.value), last.to(I64)
-        work.resume = ((k.value > 0) & (job.blocks.wide == 0)).to(I64)
-        work.fuse = (last & (job.code.finish == 0)).to(I64)
-        work.a_offset = select(job.code.stage_a != 0, staged.value, k.value * job.a_itemsize)
+        last = _aim_at_block(work, k.value, staged.value)
         yield k.value
         leave_if(last)
         k.add(job.blocks.kc)
         staged.add(job.scratch.staged_block_stride)
+
+
+def _aim_at_block(work: Work, k: Value, staged_offset: Value) -> Value:
+    """Gives whether the block of K that starts at `k` is the last."""
+    job = work.job
+    end = job.k - select(work.batch == job.batches - 1, job.shortfall, 0)
+    last: Value = k + job.blocks.kc >= end
+    work.k, work.depth, work.last = k, minimum(job.blocks.kc, end - k), last.to(I64)
+    work.resume = ((k > 0) & (job.blocks.wide == 0)).to(I64)
+    work.fuse = (last & (job.code.finish == 0)).to(I64)
+    work.a_offset = select(job.code.stage_a != 0, staged_offset, k * job.a_itemsize)
+    return last
 
 
 def _prepare_b(work: Work, source: Value, first_column: Value, columns: Value) -> None:

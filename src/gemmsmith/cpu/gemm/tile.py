@@ -83,11 +83,7 @@ class Tile:
 
     def __post_init__(self) -> None:
         weights = self.reading.weights
-        self.parameters: Parameters | None = None
-        if weights.expanded and weights.record_bytes:
-            self.parameters = Parameters.after(self.isa, self.work, weights, self.panels[0])
-        elif weights.record_bytes:
-            self.parameters = Parameters.of_columns(self.isa, self.work, weights, self.column, self.spread)
+        self.parameters = self.parameters_from(self.panels[0], self.column)
         self._bytes_per_k = (
             self.work.job.weights.bytes_per_k if self.reading.direct else weights.layout.bytes_per_k
         )
@@ -98,6 +94,15 @@ class Tile:
         self.first_row: Value | int = 0
         self.depth = self.work.depth  # of this block of K, or of as much as `along_k` should cover
         self.staged_stride = self.work.job.scratch.staged_stride  # read here, outside the loop over K
+
+    def parameters_from(self, panel: Value, column: Value) -> Parameters | None:
+        """The records of the weights, if they have any, from one of its panels and that panel's column."""
+        weights = self.reading.weights
+        if not weights.record_bytes:
+            return None
+        if weights.expanded:
+            return Parameters.after(self.isa, self.work, weights, panel)
+        return Parameters.of_columns(self.isa, self.work, weights, column, self.spread)
 
     def single_row(self, row: Value) -> Tile:
         """One row, known only at run time, for storing its sums."""

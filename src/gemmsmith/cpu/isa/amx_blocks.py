@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...core.dtypes import FLOAT32, INT8
+from ...core.epilogue import ROUNDER, ROUNDER_BITS
 from ...core.formats import BLOCK_UNIT, SHORT_BLOCK
 from ...core.kernel import Requirement
 from ...core.sizes import round_up
@@ -16,7 +17,6 @@ from ..gemm import kernel as rows
 from ..gemm.blocks import BLOCK_BYTES, BlockProducts, Scaler
 from ..gemm.kernel import CpuKernel
 from ..gemm.layout import Format
-from ..gemm.parameters import Parameters
 from ..gemm.records import entry_of
 from ..gemm.tile import Sums, Tile
 from ..host.machine import Cpu
@@ -31,7 +31,6 @@ _TURNS = 4  # tile registers for sums, and blocks of sums on their way to the ve
 _PASS = _TURNS * BLOCK_UNIT  # values of k
 _LEAD = 3  # blocks by which the matrix unit runs ahead, since its sums are slow to reach memory
 _PREFETCH_DISTANCE = 3 * _B_BYTES
-_BIAS, _BIAS_BITS = 1.5 * 2**23, 0x4B400000  # a small integer added to the bits is added to the float
 
 
 def shapes(length: int) -> list[tuple[int, int]]:
@@ -62,10 +61,10 @@ class TileBlocks(BlockProducts):
         define_configuration(module, shapes(self.length))
 
     def scale(self, exact: Value, scales: Value, weights: Format) -> Value:
-        """The other pipe converts by an integer addition. Short scales times the bias are exact."""
+        """The other pipe converts by an integer addition. Short scales times `ROUNDER` are exact."""
         if not weights.short_scales:
             return super().scale(exact, scales, weights)
-        return intrinsic("fma", (exact + _BIAS_BITS).view(F32), scales, scales * -_BIAS)
+        return intrinsic("fma", (exact + ROUNDER_BITS).view(F32), scales, scales * -ROUNDER)
 
     def multiply_tile(self, tile: Tile) -> Sums:
         work, type = tile.work, F32 * self.lanes
@@ -74,7 +73,7 @@ class TileBlocks(BlockProducts):
         for turn, part in itertools.product(range(_LEAD), unit.parts):
             unit.advance(turn, part)
         with loop(0, tile.vectors) as square:
-            parameters = self._parameters(tile, unit.panel_of(square), square)
+            parameters = tile.parameters_from(unit.panel_of(square), tile.column + square * self.lanes)
             scaler, blocks = Scaler(self, tile.reading.weights, parameters), Variable(unit.rows)
             totals = [Variable(constant(type, 0)) for _ in range(_ROWS)]
             with when(work.resume != 0):
@@ -101,14 +100,6 @@ class TileBlocks(BlockProducts):
             for row, total in enumerate(totals):
                 tile.kept(row, square, type).store(total.value)
         return []
-
-    def _parameters(self, tile: Tile, panel: Value, square: Value) -> Parameters | None:
-        weights = tile.reading.weights
-        if not weights.record_bytes:
-            return None
-        if weights.expanded:
-            return Parameters.after(self.isa, tile.work, weights, panel)
-        return Parameters.of_columns(self.isa, tile.work, weights, tile.column + square * self.lanes)
 
     def _real(self, scaler: Scaler, unit: _MatrixUnit, turn: int, block: Value, row: int) -> Value:
         real = None

@@ -28,6 +28,7 @@ from .planning import (
     common_run,
     design,
     fetching_cycles,
+    is_distant,
     out_ahead,
     region_of,
     without_idle_prefetches,
@@ -65,15 +66,20 @@ class SmallKernel(Kernel):
 
     def advantage(self, problem: Problem) -> float:
         """Over the loop nest, beyond what the estimates say; fitted to `bench random` on AVX2 and AVX-512."""
-        if problem.empty:
-            return 1.0
         m, n, k, wide = problem.m, problem.n, problem.k, self.isa.vector_bytes >= CACHE_LINE
         least, middle, _ = sorted((m, n, k))
         if least > _MANY_TILES_SIDE or (least == _MANY_TILES_SIDE and middle >= 128 and problem.a.contiguous):
             factor = 0.8  # packing repays itself
         elif self.along_k:
             factor = 1 + 16 / max(k, 64)  # the nest finishes its dot products in a second pass
-        elif wide and m > 8 and n > 256 and k > 32 and self._streams_b(problem):
+        elif (
+            wide
+            and m > 8
+            and n > 256
+            and k > 32
+            and problem.b.contiguous
+            and is_distant(self.cpu, problem, problem.b, n)
+        ):
             factor = 0.6  # only the first tile of rows overlaps with fetching B
         elif m == 1 and n > 256 and k > 16:
             factor = 0.85  # both wait for B, which the nest sweeps better
@@ -87,11 +93,6 @@ class SmallKernel(Kernel):
         if wide and self._design(problem).tiling.stages_b:  # every load of A straddles two lines
             factor *= 0.75
         return factor * (1.33 if staged else 1) * (1.15 if m > 1 and n <= 32 and not wide else 1)
-
-    def _streams_b(self, problem: Problem) -> bool:
-        b = problem.b
-        size = (problem.batches if b.access.batch.varies else 1) * problem.k * problem.n * b.dtype.itemsize
-        return b.contiguous and size > 2 * self.cpu.caches.l2
 
     def add(self, program: Program, problem: Problem, places: Places) -> None:
         """Append the steps of a product that is not empty."""

@@ -280,18 +280,19 @@ def region_of(cpu: Cpu, chosen: Design) -> tuple[int, int]:
     return round_up(max(budget // (size * columns), 1), tiling.rows), columns
 
 
+def is_distant(cpu: Cpu, problem: Problem, side: Placed, width: Int, threads: int = 1) -> bool:
+    """Whether an operand of K by `width` is well beyond the threads' L2."""
+    matrices = problem.batches if side.access.batch.varies else 1
+    return bool(matrices * problem.k * width * side.dtype.itemsize > (threads + 1) * cpu.caches.l2)
+
+
 def without_idle_prefetches(cpu: Cpu, chosen: Design, threads: int) -> Tiling:
     """It asks of the call and not its class, since idle ones cost a quarter of the speed."""
     problem, tiling = chosen.problem, chosen.tiling
-
-    def distant(side: Placed, width: Int) -> bool:
-        matrices = problem.batches if side.access.batch.varies else 1
-        return bool(matrices * problem.k * width * side.dtype.itemsize > (threads + 1) * cpu.caches.l2)
-
     return replace(
         tiling,
-        prefetches=tiling.prefetches and distant(problem.b, problem.n),
-        prefetches_a=tiling.prefetches_a and distant(problem.a, problem.m),
+        prefetches=tiling.prefetches and is_distant(cpu, problem, problem.b, problem.n, threads),
+        prefetches_a=tiling.prefetches_a and is_distant(cpu, problem, problem.a, problem.m, threads),
     )
 
 

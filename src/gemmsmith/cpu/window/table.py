@@ -63,6 +63,6 @@ class WholeTable:
         """The choice may not vary with the threads, so it has to suit all the cores as well as one."""
         times = (self.estimate(problem, kernel, count) for count in (1, self._products.cpu.cores))
         seconds = math.sqrt(math.prod(times))
-        if isinstance(kernel, SmallKernel):
+        if isinstance(kernel, SmallKernel) and not problem.empty:
             return seconds / kernel.advantage(problem)
         return seconds * (_WORTH_TRANSFORMING if isinstance(kernel, Winograd) else 1)
