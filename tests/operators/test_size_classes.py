@@ -179,6 +179,48 @@ def test_a_convolution_warms_up_on_the_images_that_hold_its_filter(taps, stride,
     assert not plans
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda batch, length: np.ones((batch, length, 72), np.float32)[..., :24],
+        lambda batch, length: np.ones((length, batch, 24), np.float32).swapaxes(0, 1),
+    ],
+    ids=["some columns", "tokens first"],
+)
+def test_warming_up_on_strides_that_follow_the_sizes(make, plans, rng):
+    layer = gs.Gemm(whole(rng, 24, 16))
+    layer.warm_up(make(8, 10))
+    plans.clear()
+    for batch, length in np.ndindex(8, 10):
+        layer(make(batch + 1, length + 1))
+    assert not plans
+
+
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [
+        ((3, 3, 1, 4), {"groups": 4, "padding": 1}),
+        ((3, 3, 4, 4), {"padding": 1, "stride": 2}),
+        ((3, 3, 4, 4), {"padding": 2}),
+        ((1, 1, 4, 4), {"stride": 2}),
+    ],
+    ids=["depthwise", "strided", "padded", "pointwise"],
+)
+def test_a_convolution_warms_up_for_each_class_of_its_result(filters, options, plans, rng):
+    w = whole(rng, *filters)
+
+    def call(function, height, width):
+        x = whole(rng, 2, height, width, 4)
+        function(x, residual=reference.conv2d(x, w, **options).value.astype(np.float32, order="C"))
+
+    layer = gs.Conv2d(w, **options)
+    call(layer.warm_up, 8, 16)
+    plans.clear()
+    for height, width in np.ndindex(8, 16):
+        call(layer, height + 1, width + 1)
+    assert not plans
+
+
 def test_a_plan_keeps_none_of_the_caller_s_arrays(plans, rng):
     arrays = [whole(rng, 20, 20) for _ in range(4)]
     gs.matmul(*arrays[:2], bias=arrays[2], out=arrays[3])

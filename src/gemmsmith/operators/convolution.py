@@ -13,11 +13,15 @@ from ..core.fast_math import FastMath
 from ..core.options import read_options
 from ..core.quantized import Operand, as_operand
 from ..core.requantize import Requantize
+from ..core.scope import class_tops
+from ..core.sizes import ceil_div
 from .call import Call, read_input, read_out
 from .devices import find_backend
 from .layers import _Layer
 from .packed import Packed, as_matrix, pack_operand
 from .window import Convolution
+
+_NARROW = 50  # outputs in a line; up to here a depthwise kernel's tile depends on their exact number
 
 
 def _is_readable(x: Spec, device: str) -> bool:
@@ -89,9 +93,16 @@ class Conv2d(_Layer):
         tops = super()._sizes_up_to(size, axis)
         if axis < -2:
             return tops
-        # Images that give a single row or column have plans of their own.
-        least, most = self._convolution.sizes_with_one_output(axis + 2)
-        return sorted({each for each in (*tops, most) if least <= each <= size})
+        convolution = self._convolution
+        (least, most), stride = convolution.sizes_with_one_output(axis + 2), convolution.stride[axis + 2]
+        # The result's sizes have classes too, which need not end where the input's do.
+        outputs = class_tops(ceil_div(max(size - most, 0), stride) + 1)
+        if axis == -1 and convolution.groups > 1:
+            outputs += range(1, _NARROW)
+        tops += [most + (count - 1) * stride for count in outputs]
+        if convolution.taps == (1, 1) and stride > 1:  # pixels lie evenly only if the stride divides the size
+            tops += [each for top in tops for each in (top - 1, top - top % stride)]
+        return sorted({each for each in tops if least <= each <= size})
 
     def _read_call(self, a: Any, out: Any, accumulate: bool, backend: Backend | None = None) -> Call:
         array, scaling = read_input(a, "x", self._weights._side)

@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Spec, as_array, dense_strides
+from ..core.geometry import Walk
 from ..core.quantized import Quantized
-from ..core.scope import class_tops
+from ..core.scope import class_tops, size_class
 
 
 def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
-    """A part of `a` for each choice among its leading axes' `sizes`; dense if `a` is, like a caller's own."""
-    for chosen in itertools.product(*sizes):
+    """A part of `a` for each choice among its leading axes' `sizes`, laid out like a caller's own."""
+    choices = list(itertools.product(*sizes))
+    if _is_transposed(as_array(a.data if isinstance(a, Quantized) else a, "a").spec):
+        choices = [other for chosen in choices for other in _with_odd_strides(chosen, sizes)]
+    for chosen in dict.fromkeys(choices):
         corner = tuple(map(slice, chosen))
         if isinstance(a, Quantized):
             part = a[corner]
             yield Quantized(_part(a.data, corner), part.scale, part.zero_point)
         else:
             yield _part(a, corner)
+
+
+def _with_odd_strides(chosen: tuple[int, ...], sizes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The choice, the bottom of its classes, and just under it.
+
+    A transposed array's strides follow its sizes. Round ones, as at a class's top, have plans of their own.
+    """
+    bottom = tuple(max(size_class(size)[0], min(axis)) for size, axis in zip(chosen, sizes, strict=True))
+    return [chosen, bottom, tuple(max(size - 1, least) for size, least in zip(chosen, bottom, strict=True))]
 
 
 def smaller_indices(rows: Any, experts: Any, input_rows: int) -> Iterator[dict[str, Any]]:
@@ -49,10 +63,22 @@ def _part_for(values: Any, result: tuple[int, ...]) -> Any:
 
 def _part(values: Any, corner: tuple[slice, ...]) -> Any:
     array = as_array(values, "a")
-    part = (array.handle if array.kind == "numpy" else values)[corner]
-    if array.kind == "pyopencl" or not _is_dense_in_some_order(array.spec):
+    whole, spec = array.handle if array.kind == "numpy" else values, array.spec
+    part = whole[corner]
+    if array.kind == "pyopencl":
         return part
-    return part.clone() if array.kind == "torch" else part.copy("K")
+    if _is_dense_in_some_order(spec):
+        return part.clone() if array.kind == "torch" else part.copy("K")
+    if len(spec.shape) > 2 and len(Walk.over(zip(spec.shape[:-1], spec.strides, strict=False)).axes) == 1:
+        # Some columns of a dense array: the rows of a smaller one are evenly spaced too.
+        rows = whole.reshape(math.prod(spec.shape[:-1]), spec.shape[-1])
+        return rows[: math.prod(part.shape[:-1])].reshape(part.shape)
+    return part
+
+
+def _is_transposed(spec: Spec) -> bool:
+    strides = [abs(stride) for stride, size in zip(spec.strides, spec.shape, strict=True) if size > 1]
+    return strides != sorted(strides, reverse=True)
 
 
 def _is_dense_in_some_order(spec: Spec) -> bool:
