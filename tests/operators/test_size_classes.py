@@ -121,8 +121,9 @@ def test_after_warming_up_no_smaller_input_is_planned(make, plans, rng):
     [
         ((3, 24, 16), (16,), (3, 9, 24), lambda size: (3, size, 24)),
         ((24, 16), (20, 16), (9, 20, 24), lambda size: (size, 20, 24)),
+        ((24,), (20,), (9, 20, 24), lambda size: (size, 20, 24)),
     ],
-    ids=["batched weights", "a bias with rows"],
+    ids=["batched weights", "a bias with rows", "a vector of weights"],
 )
 def test_warming_up_keeps_the_axes_that_the_layer_fixes(weights, bias, largest, later, plans, rng):
     layer = gs.Gemm(whole(rng, *weights), bias=whole(rng, *bias))
@@ -156,6 +157,16 @@ def test_warming_up_with_rows_and_a_residual_in_place(plans, rng):
     plans.clear()
     for rows, count in np.ndindex(3, 7):
         layer(whole(rng, rows + 1, 24), **given(count + 1))
+    assert not plans
+
+
+@pytest.mark.parametrize("rows", [[], [0] * 7, memoryview(np.zeros(7, int))], ids=["none", "list", "buffer"])
+def test_warming_up_with_a_bias_for_each_chosen_row(rows, plans, rng):
+    layer = gs.Gemm(whole(rng, 24, 16), bias=whole(rng, len(rows), 16))
+    layer.warm_up(whole(rng, 9, 24), rows=rows)
+    plans.clear()
+    for size in range(1, 10):
+        layer(whole(rng, size, 24), rows=rows)
     assert not plans
 
 

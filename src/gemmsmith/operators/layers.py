@@ -116,9 +116,12 @@ class _Layer:
         call(a, accumulate=accumulate, **by_result, **indices)
         array = self._read_call(a, None, False).a.array
         shape = array.spec.shape
-        sizes = self._input_sizes(shape) if experts is None else [class_tops(shape[0])]
+        sizes = self._input_sizes(shape) if rows is experts is None else [class_tops(shape[0])]
+        counts = [] if rows is None else class_tops(len(rows))
+        if rows is not None and experts is None:
+            counts = self._input_sizes((len(rows), shape[-1]))[0]
         for smaller in smaller_inputs(array.handle if isinstance(a, list | tuple) else a, sizes):
-            for chosen in smaller_indices(rows, experts, smaller.shape[0] if sizes else 0):
+            for chosen in smaller_indices(rows, counts, experts, smaller.shape[0] if sizes else 0):
                 result = tuple(call(smaller, **chosen).shape)
                 if parts := parts_for(by_result, result):
                     call(smaller, accumulate=accumulate, **parts, **chosen)
@@ -126,8 +129,8 @@ class _Layer:
     def _input_sizes(self, shape: tuple[int, ...]) -> list[list[int]]:
         """For each axis but the last, a size from every class up to that of `shape`."""
         # Batched weights, and a bias with rows, fix the axes along which they vary.
-        bias = self._options.bias.array.spec.shape[:-1] if self._options.bias else ()
-        fixed = (*self._weights.shape[:-2], 1), bias
+        bias = self._options.bias.array.spec.shape if self._options.bias else ()
+        fixed = (*self._weights.shape[:-2], 1), bias[:-1] if len(self._weights.shape) > 1 else bias
         return [
             [size] if any(axis >= -len(s) and s[axis] > 1 for s in fixed) else self._sizes_up_to(size, axis)
             for axis, size in enumerate(shape[:-1], 1 - len(shape))

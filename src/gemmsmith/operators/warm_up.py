@@ -12,7 +12,7 @@ import numpy as np
 from ..core.arrays import Spec, as_array, dense_strides
 from ..core.geometry import Walk
 from ..core.quantized import Quantized
-from ..core.scope import class_tops, size_class
+from ..core.scope import size_class
 
 
 def smaller_inputs(a: Any, sizes: Sequence[Sequence[int]]) -> Iterator[Any]:
@@ -38,13 +38,14 @@ def _with_odd_strides(chosen: tuple[int, ...], sizes: Sequence[Sequence[int]]) -
     return [chosen, bottom, tuple(max(size - 1, least) for size, least in zip(chosen, bottom, strict=True))]
 
 
-def smaller_indices(rows: Any, experts: Any, input_rows: int) -> Iterator[dict[str, Any]]:
-    """`rows` and `experts` for an input of so many rows: one pair for each size class of the result."""
+def smaller_indices(rows: Any, counts: list[int], experts: Any, input_rows: int) -> Iterator[dict[str, Any]]:
+    """`rows` and `experts` for an input of so many rows: one pair for each of the `counts` of `rows`."""
     if rows is None:
         yield {"experts": None if experts is None else experts[:input_rows]}
         return
-    rows = np.asarray(rows) if isinstance(rows, list | tuple | range) else rows
-    for count in class_tops(len(rows)) if input_rows else ():
+    rows = np.asarray(rows, np.int64) if isinstance(rows, list | tuple | range) else rows
+    rows = _indexable(rows)
+    for count in counts if input_rows else ():
         yield {"rows": rows[:count] * 0, "experts": None if experts is None else experts[:count]}
 
 
@@ -63,7 +64,7 @@ def _part_for(values: Any, result: tuple[int, ...]) -> Any:
 
 def _part(values: Any, corner: tuple[slice, ...]) -> Any:
     array = as_array(values, "a")
-    whole, spec = array.handle if array.kind == "numpy" else values, array.spec
+    whole, spec = _indexable(values), array.spec
     part = whole[corner]
     if array.kind == "pyopencl":
         return part
@@ -74,6 +75,11 @@ def _part(values: Any, corner: tuple[slice, ...]) -> Any:
         rows = whole.reshape(math.prod(spec.shape[:-1]), spec.shape[-1])
         return rows[: math.prod(part.shape[:-1])].reshape(part.shape)
     return part
+
+
+def _indexable(values: Any) -> Any:
+    array = as_array(values, "a")
+    return array.handle if array.kind == "numpy" else values
 
 
 def _is_transposed(spec: Spec) -> bool:
