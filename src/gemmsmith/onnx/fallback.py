@@ -52,13 +52,22 @@ class Fallback:
         values = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
         try:
             with np.errstate(all="ignore"):
-                results = self._evaluator(values).run(None, values)
+                results = _none_chosen(node, inputs) or self._evaluator(values).run(None, values)
         except MemoryError:
             raise
         except Exception as error:
             raise named(error, node) from error
         results = [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
         return dict(zip(filter(None, node.outputs), results, strict=True))
+
+
+def _none_chosen(node: FileNode, inputs: Sequence[Any]) -> list[Any] | None:
+    """`onnx.reference` refuses the top 0, which is how a detector sorts when it has found nothing."""
+    if node.kind != "TopK" or len(inputs) < 2 or np.any(inputs[1]):
+        return None
+    values = np.take(inputs[0], np.arange(0), node.attributes.get("axis", -1))
+    results = values, np.empty(values.shape, np.int64)
+    return [result for name, result in zip(node.outputs, results, strict=True) if name]
 
 
 def _in_current_terms(node: FileNode) -> list[onnx.NodeProto]:
@@ -71,6 +80,14 @@ def _in_current_terms(node: FileNode) -> list[onnx.NodeProto]:
         proto.attribute.append(
             onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
         )
+    if node.kind == "STFT":  # torch writes a real signal without its last axis, and ONNX Runtime takes that
+        x, make = node.inputs[0], onnx.helper.make_node
+        proto.input[0] = f"{x} parts"
+        return [
+            make("Constant", [], [f"{x} shape"], value_ints=[0, 0, -1]),
+            make("Reshape", [x, f"{x} shape"], [f"{x} parts"]),
+            proto,
+        ]
     if node.kind == "Hardmax" and node.version < 13:
         (x,), (y,), make = node.inputs, node.outputs, onnx.helper.make_node
         return [
