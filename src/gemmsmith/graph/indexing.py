@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from .arithmetic import apply, cast, elementwise, is_nan, reduce
 from .ir import OPS, Declined, Graph, Node, Op, evaluate, is_one, same_shape, sizes_of
 from .lowering import Lowering, Place
 from .views import axis_of, broadcast_shapes, concat, narrow, order_of, peel, replaced, reshape, transpose
+
+_FEW_INDICES = 1 << 8  # a scatter may compare each place with these, however many places there are
+_COMPARISONS_PER_POINT = 1 << 13  # as slow as one turn of a Python loop over the grid's points
 
 
 def counter(graph: Graph, count: Int, start: Int = 0, step: int = 1, dtype: DType = INT64) -> Node:
@@ -111,13 +115,38 @@ def scatter_nd(x: Node, indices: Node, updates: Node) -> Node:
         size = x.shape[axis]
         if _counts_to(line, size):
             continue
-        places = gather(counter(x.graph, size), line, 0)  # checked, and counted from the start
-        hits = apply("eq", reshape(counter(x.graph, size), (size, 1)), places)
-        sources = reshape(reduce("reduce_max", apply("select", hits, positions(line, 0), -1), [1]), (size,))
+        sources = _sources(line, size, math.prod(outer))
         if not is_one(updates.shape[axis]):
             updates = gather(updates, apply("max", sources, 0), axis)
         lands = apply("and", lands, reshape(apply("lt", -1, sources), replaced((1,) * x.rank, axis, size)))
     return apply("select", lands, updates, x)
+
+
+def _sources(line: Node, size: Int, points: Int) -> Node:
+    """For each of `size` places, the position in `line` of the last index that names it, or −1."""
+    graph, (count,) = line.graph, line.shape
+    places = counter(graph, size)
+    if line.op == "counter":
+        start, step = line.attributes.values()
+        if all(0 <= end < size for end in (start, start + (count - 1) * step)):
+            return _place_in_steps(apply("sub", places, start), step, count)
+    if line.constant:
+        values = evaluate(line).astype(np.int64)
+        values = np.where(values < 0, values + size, values) if type(size) is int else values
+        if values.min() >= 0 and (last := int(values.max())) < size:
+            table = np.full(last + 2, -1)
+            np.maximum.at(table, values, np.arange(len(values)))
+            return gather(graph.constant(table, INT64), apply("min", places, last + 1), 0)
+    if count > _FEW_INDICES and size * count > _COMPARISONS_PER_POINT * points:
+        raise Declined("it has too many indices to search")
+    hits = apply("eq", reshape(places, (size, 1)), gather(places, line, 0))  # the gather checks them
+    return reshape(reduce("reduce_max", apply("select", hits, positions(line, 0), -1), [1]), (size,))
+
+
+def _place_in_steps(distance: Node, step: int, count: Int) -> Node:
+    """Which of the first `count` multiples of `step` it is, or −1."""
+    nearest = apply("min", apply("max", apply("div", distance, step), 0), count - 1)
+    return apply("select", apply("eq", apply("mul", nearest, step), distance), nearest, -1)
 
 
 def _line_of(coordinates: Node) -> tuple[Node, int | None]:
