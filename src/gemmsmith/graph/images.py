@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from ..core.dtypes import DType
 from ..core.sizes import Int, ceil_div
 from ..operators.window import Convolution as Convolution
-from .arithmetic import apply, cast, widened
+from .arithmetic import add_all, apply, cast, widened
 from .composites import affine, normalize, pad
 from .indexing import counter, gather
 from .ir import Declined, Node
@@ -18,6 +19,7 @@ from .views import concat, flip, narrow, reshape, tile, transpose
 
 Pair = tuple[Int, Int]
 _MOST_PHASES = 1 << 12  # of a transposed convolution
+_MOST_TAPS = 1 << 8  # of a filter that is spelled out, tap by tap
 
 
 def channels_last(x: Node) -> Node:
@@ -65,6 +67,8 @@ def convolution_by_product(x: Node, w: Node, geometry: tuple[Pair, Any, Pair, in
     if x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise ValueError(f"its input {x.shape} does not suit filters {w.shape} in {groups} groups")
     image = pad(image, [(0, 0), *padding, (0, 0)])
+    if w.shape[:2] == (groups, 1) and math.prod(taps) <= _MOST_TAPS:
+        return channels_first(_sum_of_taps(image, w, sizes, stride, dilation), x.rank)
     for axis in (1, 0):
         starts = reshape(counter(x.graph, sizes[axis], 0, stride[axis]), (sizes[axis], 1))
         image = gather(image, apply("add", starts, counter(x.graph, taps[axis], 0, dilation[axis])), 1 + axis)
@@ -73,6 +77,21 @@ def convolution_by_product(x: Node, w: Node, geometry: tuple[Pair, Any, Pair, in
     filters = transpose(reshape(w, (groups, w.shape[0] // groups, w.shape[1], *taps)), (0, 3, 4, 2, 1))
     result = transpose(matmul(rows, reshape(filters, (groups, rows.shape[2], filters.shape[4]))), (1, 0, 2))
     return channels_first(reshape(result, (x.shape[0], *sizes, w.shape[0])), x.rank)
+
+
+def _sum_of_taps(image: Node, w: Node, sizes: Pair, stride: Any, dilation: Any) -> Node:
+    """A depthwise filter would read each copied pixel only once, so shifted views are scaled instead."""
+    taps = [int(count) for count in pair(w.shape[2:])]
+    filters = transpose(reshape(w, (w.shape[0], *taps)), (1, 2, 0))
+
+    def term(*tap: int) -> Node:
+        pixels, factors = widened(image), widened(filters)
+        for axis, index in enumerate(tap):
+            pixels = narrow(pixels, 1 + axis, index * dilation[axis], sizes[axis], stride[axis])
+            factors = narrow(factors, axis, index, 1)
+        return apply("mul", pixels, factors)
+
+    return cast(add_all(term(*tap) for tap in product(*map(range, taps))), image.dtype)
 
 
 def transposed_convolution(
