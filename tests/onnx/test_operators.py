@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 from gemmsmith.onnx import InferenceSession
-from tests.onnx.building import Builder, assert_close, by_onnxruntime, by_reference, check, feed_for, kinds
+from tests.onnx.building import (
+    Builder,
+    assert_close,
+    by_onnxruntime,
+    by_reference,
+    check,
+    element_type,
+    feed_for,
+    kinds,
+)
 
 
 def readings(session):
@@ -54,6 +63,32 @@ def test_scattering_rows():
         session.run(None, {"x": x, "at": [[3], [5], [0]]})
 
 
+@pytest.mark.parametrize("length", ["n", 1_000_000])
+@pytest.mark.parametrize("part", [(1, 1 << 62, 1), (-2, 4, -3)], ids=str)
+def test_assigning_to_a_long_slice_takes_no_search(part, length):
+    g = Builder()
+    model = g.model(assignment(g, g.input("x", [length]), [part]))
+    session = check(model, judge=by_onnxruntime, tolerance=0, n=[1_000_000])
+    assert not any("reduction" in kind for kind in kinds(session, n=1_000_000))
+
+
+@pytest.mark.parametrize("length", ["n", 9])
+@pytest.mark.parametrize("rows", [[4, 0, 4, 2], [-1, 3]], ids=str)
+def test_scattering_to_constant_rows(rows, length):
+    g = Builder()
+    model = g.model(g.ScatterND(g.input("x", [length, 2]), np.c_[rows], g.weight(len(rows), 2)))
+    session = check(model, tolerance=0, n=[9, 5, 12])
+    if length == "n":
+        with pytest.raises(IndexError, match="ScatterND"):
+            session.run(None, feed_for(session, n=3))
+
+
+def test_scattering_many_rows_among_many_is_left_to_the_reference():
+    g = Builder()
+    x, at = g.input("x", [50_000]), g.input("at", [1000, 1], np.int64)
+    check_fallback(g.model(g.ScatterND(x, at, g.weight(1000))), "ScatterND")
+
+
 def test_scattering_points_is_left_to_the_reference():
     g = Builder()
     check_fallback(g.model(g.ScatterND(g.input("x", [3, 3]), [[0, 1], [2, 0]], [5.0, 6.0])), "ScatterND")
@@ -70,6 +105,25 @@ def test_a_wide_maximum_takes_one_axis_at_a_time():
     x = g.input("x", [2, 3, "height", 14])
     model = g.model(g.MaxPool(x, kernel_shape=[5, 7], pads=[2, 1, 0, 3], dilations=[1, 2]))
     assert kinds(check(model, judge=by_onnxruntime, tolerance=0, height=[9]), height=9).count("pooling") == 2
+
+
+@pytest.mark.usual("unit-float32", "padded-float*")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ([2, 3, "n", 6], {"kernel_shape": [1, 1]}),
+        ([2, 3, "n", 6], {"kernel_shape": [3, 2], "pads": [1, 0, 2, 1], "dilations": [1, 2]}),
+        ([2, 3, "n", 6], {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "storage_order": 1}),
+        ([2, 3, "n"], {"kernel_shape": [4], "auto_pad": "SAME_LOWER"}),
+        ([2, 2, 4, "n", 5], {"kernel_shape": [2, 3, 2], "strides": [2, 1, 2], "storage_order": 1}),
+    ],
+    ids=["unit", "padded", "by columns", "signal", "volume"],
+)
+def test_the_indices_of_maxima(shape, attributes, dtype):
+    g = Builder()
+    x = g.Cast(g.Round(g.input("x", shape)), to=element_type(dtype))  # so that there are ties
+    check(g.model(*g.MaxPool(x, outputs=2, **attributes)), judge=by_onnxruntime, tolerance=0, n=[7, 8])
 
 
 def test_one_hot():
@@ -126,7 +180,7 @@ def test_volumes_of_bytes_are_padded_with_their_zero_point():
     check(g.model(g.ConvInteger(x, w, np.uint8(7), np.uint8(99), pads=[1] * 6)), judge=by_onnxruntime)
 
 
-@pytest.mark.usual("groups")
+@pytest.mark.usual("groups", "depthwise")
 @pytest.mark.parametrize(
     ("shape", "filters", "attributes"),
     [
@@ -135,10 +189,16 @@ def test_volumes_of_bytes_are_padded_with_their_zero_point():
             [6, 2, 3, 2],
             {"group": 2, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]},
         ),
+        (
+            [2, 4, "n", 6],
+            [4, 1, 3, 2],
+            {"group": 4, "pads": [1, 0, 2, 1], "strides": [2, 1], "dilations": [1, 2]},
+        ),
+        ([2, 3, "n"], [3, 1, 4], {"group": 3, "strides": [2]}),
         ([2, 3, "n"], [5, 3, 4], {"auto_pad": "SAME_LOWER"}),
         ([1, 2, 3, "n", 4], [3, 2, 2, 2, 2], {}),
     ],
-    ids=["groups", "signal", "volume"],
+    ids=["groups", "depthwise", "depthwise signal", "signal", "volume"],
 )
 def test_filters_may_be_inputs(shape, filters, attributes):
     g = Builder()
@@ -197,6 +257,19 @@ def test_so_do_those_left_to_the_reference():
     boxes = g.RoiAlign(g.input("x", [1, 2, 8, 8]), [[0.0, 1.0, 5.0, 5.0]], [0], output_height=2)
     model = g.model(g.Scatter(boxes, [[[[1]]]], [[[[9.0]]]], axis=1), g.Hardmax(boxes))
     check_fallback(model, "Hardmax, RoiAlign, Scatter", by_onnxruntime)
+
+
+@pytest.mark.parametrize("shape", [[2, 90], [2, 90, 1]], ids=str)
+def test_a_real_signal_needs_no_axis_for_its_parts(shape):
+    g = Builder()
+    spectra = g.STFT(g.input("x", shape), 5, g.weight(16), 16)
+    check_fallback(g.model(spectra), "STFT", by_onnxruntime)
+
+
+@pytest.mark.parametrize("shape", [[0], [3, 2]], ids=str)
+def test_the_top_none_are_taken(shape):
+    g = Builder()
+    check_fallback(g.model(*g.TopK(g.input("x", shape), [0], axis=0, outputs=2)), "TopK", by_onnxruntime)
 
 
 @pytest.mark.usual("float32-*")

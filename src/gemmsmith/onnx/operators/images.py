@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...core.dtypes import DType
+from ...core.dtypes import FLOAT32, INT64, DType
 from ...core.sizes import Int, ceil_div
 from ...graph import images, volumes
-from ...graph.arithmetic import apply, mean, reduce
+from ...graph.arithmetic import add_all, apply, cast, is_nan, mean, reduce
 from ...graph.images import Pair, by_channel, channels_first, channels_last
-from ...graph.ir import Declined, Node
+from ...graph.indexing import counter, gather
+from ...graph.ir import Declined, Node, Shape
 from ...graph.views import reshape
 from ...graph.windows import Pooling, pool
 from ...operators.window import Convolution
@@ -152,7 +153,7 @@ def _conv_transpose(context: Context, x: Node, w: Node, bias: Node | None = None
     return images.transposed_convolution(x, w, bias, stride, cuts, dilation, attributes.get("group", 1))
 
 
-@reads("MaxPool", "AveragePool", attributes=(*POOL_ATTRIBUTES, "storage_order"))
+@reads("AveragePool", attributes=POOL_ATTRIBUTES)
 def pooling(context: Context, x: Node, **attributes: Any) -> Node:
     axes = _axes(x, attributes.get("kernel_shape", ()), attributes)
     kind: Any = "max" if context.node.op_type == "MaxPool" else "average"
@@ -175,6 +176,45 @@ def pooling(context: Context, x: Node, **attributes: Any) -> Node:
     row = _Axis(math.prod(x.shape[3:]), 1, 1, 1, (0, 0), 0)
     result = pooled(reshape(x, (*x.shape[:3], row.size)), [axes[0], row])
     return reshape(result, (*result.shape[:3], *x.shape[3:]))
+
+
+@reads("MaxPool", attributes=POOL_ATTRIBUTES)
+def _max_pool(context: Context, x: Node, *, storage_order: int = 0, **attributes: Any) -> list[Node]:
+    if len(context.node.outputs) == 1:
+        return [pooling(context, x, **attributes)]
+    # Pooling takes no float64, and `onnx.reference` gives wrong indices at a stride of 1.
+    pooled = pooling(context, cast(x, FLOAT32) if x.dtype.bits > 32 else x, **attributes)
+    (peaks, places), sizes = _maxima(x, pooled.shape, attributes), x.shape[2:]
+    peaks = pooled if pooled.dtype is x.dtype else peaks
+    if storage_order:  # the first spatial axis is then the innermost
+        places = add_all(
+            apply(
+                "mul", apply("mod", apply("div", places, math.prod(sizes[i + 1 :])), n), math.prod(sizes[:i])
+            )
+            for i, n in enumerate(sizes)
+        )
+    planes = reshape(counter(x.graph, math.prod(x.shape[:2])), (*x.shape[:2], *(1,) * len(sizes)))
+    return [peaks, apply("add", apply("mul", planes, math.prod(sizes)), places)]
+
+
+def _maxima(x: Node, shape: Shape, attributes: dict[str, Any]) -> tuple[Node, Node]:
+    """The maximum of each window, and where in its plane it first lies. `shape` is that of each."""
+    graph, rank, area = x.graph, x.rank - 2, math.prod(x.shape[2:])
+    places, inside = graph.constant(0, INT64), graph.constant(True)  # by each axis's tap, then its window
+    for index, axis in enumerate(_axes(x, attributes["kernel_shape"], attributes)[-rank:]):
+        ones = (1,) * (rank - 1 - index)
+        taps = reshape(counter(graph, axis.taps, 0, axis.gap), (axis.taps, *ones, *(1,) * rank))
+        starts = counter(graph, shape[2 + index], -_padding(axis, attributes)[0], axis.step)
+        along = apply("add", taps, reshape(starts, (*starts.shape, *ones)))
+        inside = apply("and", inside, apply("and", apply("lt", -1, along), apply("lt", along, axis.size)))
+        places = apply("add", apply("mul", places, axis.size), along)
+    windows = (math.prod(places.shape[:rank]), *shape[2:])
+    places = reshape(apply("select", inside, places, area), windows)
+    values = gather(reshape(x, (*x.shape[:2], area)), apply("min", places, area - 1), 2)
+    least = -math.inf if x.dtype.is_float else x.dtype.lowest
+    peaks = reduce("reduce_max", apply("select", apply("lt", places, area), values, least), [2])
+    found = apply("select", apply("or", apply("eq", values, peaks), is_nan(values)), places, area)
+    return reshape(peaks, shape), reshape(reduce("reduce_min", found, [2]), shape)
 
 
 @reads("GlobalAveragePool")
