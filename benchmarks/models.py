@@ -34,7 +34,7 @@ PASSAGE_TOKENS = 512
 
 @dataclass(frozen=True)
 class Variant:
-    """A way to call `accelerate`, and its targets."""
+    """A way to call `accelerate`, and the least that `--json` says to expect of it."""
 
     name: str
     weights: str | None = None
