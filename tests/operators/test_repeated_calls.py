@@ -63,6 +63,43 @@ def test_quantised_weights_keep_their_own_parameters(how, dtype, rng):
             np.testing.assert_allclose(gs.matmul(a, given), a @ b.dequantize(), atol=1e-3)
 
 
+@pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.parametrize("entry", ["matmul", "vector", "layer", "out", "int32", "torch"])
+def test_new_scales_of_a_take_the_shortcut(entry, per_row, rng, monkeypatch, request):
+    b = whole(rng, 40 if entry == "vector" else (40, 9), "int8")
+    weights = gs.Quantized(b, 0.5, 1)
+    layer = gs.Gemm(weights, out_dtype="int32" if entry == "int32" else None)
+    for _ in range(4):
+        shape = (7, 1) if per_row else ()
+        scale, zero_point = 2.0 ** rng.integers(-4, 4, shape), rng.integers(1, 99, shape)
+        data = whole(rng, (7, 40), "int8")
+        expected = ((data - zero_point) * (1 if entry == "int32" else scale / 2)) @ (b - 1)
+        if entry == "torch":
+            data = request.getfixturevalue("torch").from_numpy(data)
+        a, out = gs.Quantized(data, scale, zero_point), np.empty((7, 9), "f4") if entry == "out" else None
+        result = gs.matmul(a, weights) if entry in ("matmul", "vector") else layer(a, out=out)
+        assert type(result) is type(data)
+        np.testing.assert_array_equal(result, expected)
+        monkeypatch.delattr(Site, "run", raising=False)
+
+
+def test_a_convolution_pads_with_each_new_zero_point(rng):
+    w = whole(rng, (3, 3, 4, 5), "int8")
+    layer, exact = gs.Conv2d(gs.Quantized(w, 1.0), padding=1), gs.Conv2d(w.astype("f4"), padding=1)
+    for zero_point in (3, 5, 0, -7):
+        x = gs.Quantized(whole(rng, (1, 6, 6, 4), "int8"), 2.0**zero_point, zero_point)
+        np.testing.assert_array_equal(layer(x), exact(x.dequantize()))
+
+
+@pytest.mark.parametrize("scale", [-1.0, 0.0, [[1.0], [-1.0]]])
+def test_a_scale_that_is_no_longer_positive_is_refused(scale):
+    data = np.ones((2, 4), np.int8)
+    layer = gs.Gemm(gs.Quantized(data.T, 1.0))
+    layer(gs.Quantized(data, np.ones_like(scale)))
+    with pytest.raises(ValueError, match="must be positive"):
+        layer(gs.Quantized(data, scale))
+
+
 @pytest.mark.parametrize("shared", ["a", "b", "bias"])
 def test_an_out_that_has_begun_to_overlap_is_noticed(shared, rng):
     given = {name: whole(rng, (70, 70)) for name in ("a", "b", "bias")}

@@ -27,6 +27,7 @@ class Scaling(NamedTuple):
     block: int | None
     form: tuple[Hashable, ...]  # what a plan may depend on
     token: Hashable  # equal tokens mean equal values
+    ready: bool  # the arrays could be an input's terms as they are: positive scales, in C order
     format: WeightFormat | None = None  # see `format_of`
     fields: Fields = _NO_FIELDS  # those of the format that are not simply the scale or the zero point
     order: NDArray[np.int32] | None = (
@@ -52,7 +53,10 @@ class Scaling(NamedTuple):
         token = (
             (form, scale.item(), zero_point.item()) if single and (not format or format.plain) else object()
         )
-        return Scaling(scale, zero_point, block, form, token, format)
+        ready = not block and scale.flags.c_contiguous and zero_point.flags.c_contiguous
+        return Scaling(
+            scale, zero_point, block, form, token, ready and not np.count_nonzero(scale <= 0), format
+        )
 
     @staticmethod
     def in_blocks(

@@ -50,6 +50,18 @@ def key_of(operands: Iterable[Any], settings: Hashable, classify: Classifier) ->
     return (classify(*on_host), this_thread.requested, settings, *marks), handles
 
 
+def passing_scales(given: dict[str, Any], settings: Hashable) -> tuple[dict[str, Any], Hashable]:
+    """A call with a quantised `a`, whose parameters become operands so that one shortcut serves any values.
+
+    Not for a call that requantises, whose terms are worked out from them, nor where they must travel.
+    """
+    data, scaling = given["a"]._data, given["a"]._scaling
+    if not (scaling.ready and (type(data) is ndarray or getattr(data, "is_cpu", False))):
+        return given, settings
+    zero_point = scaling.zero_point if scaling.shifted else None
+    return {**given, "a": data, "a_scale": scaling.scale, "a_zero": zero_point}, (settings, scaling.form)
+
+
 def _glance(value: Any) -> tuple[Hashable, Any]:
     """All that a classifier would miss, and the handle that a plan takes."""
     kind = type(value)

@@ -17,12 +17,14 @@ from ..core.dtypes import ONE_OFF_ONLY, as_dtype
 from ..core.fast_math import FastMath, looser
 from ..core.options import Bias, Options, read_options
 from ..core.problem import check_requantize
+from ..core.quantized import Quantized
 from ..core.requantize import Requantize, requantize_from
 from ..core.scope import class_tops
 from ..core.selection import Explanation, find_kernel
 from ..core.threads import this_thread
 from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
+from .keys import passing_scales
 from .packed import Packed, pack_for
 from .product import Site
 from .warm_up import parts_for, smaller_indices, smaller_inputs
@@ -87,9 +89,12 @@ class _Layer:
                     if (result := shortcut(a, other)) is not None:
                         return result
         given = {"a": a, "out": out, "residual": residual, "gate": gate, "rows": rows, "experts": experts}
-        if type(settings) is tuple and (result := site.repeat(given, settings)) is not None:
+        passed = given
+        if type(a) is Quantized and self._options.requantize is None:
+            passed, settings = passing_scales(given, settings)
+        if type(settings) is tuple and (result := site.repeat(passed, settings)) is not None:
             return result
-        return site.run(self._read_given(given, accumulate), out, given, settings)
+        return site.run(self._read_given(given, accumulate), out, passed, settings)
 
     def _read_given(self, given: Mapping[str, Any], accumulate: bool) -> Call:
         return with_extras(self._read_call(given["a"], given["out"], accumulate), given)

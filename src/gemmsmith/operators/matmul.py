@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from numpy import ndarray
@@ -11,7 +11,7 @@ from numpy import ndarray
 from ..core.activation import Activation
 from ..core.fast_math import FastMath, looser
 from ..core.options import Options, read_options
-from ..core.quantized import Operand, as_operand
+from ..core.quantized import Operand, Quantized, as_operand
 from ..core.requantize import Requantize
 from ..core.rules import Side
 from ..core.selection import Explanation
@@ -19,6 +19,7 @@ from ..core.threads import this_thread
 from .call import Call, read_input, read_out, with_extras
 from .choice import explanation_of
 from .devices import canonical_name
+from .keys import passing_scales
 from .packed import Packed
 from .product import Site
 
@@ -79,7 +80,7 @@ def matmul(
     """
     extras = {"residual": residual, "gate": gate}
     given = {"a": a, "b": b, "bias": bias, "out": out, **extras}
-    settings = (
+    settings: Hashable = (
         accumulate,
         alpha,
         beta,
@@ -91,6 +92,8 @@ def matmul(
         kernel,
         device,
     )
+    if type(a) is Quantized and requantize is None:
+        given, settings = passing_scales(given, settings)
     if type(alpha) not in _NUMBERS or type(beta) not in _NUMBERS:
         given = {}  # an array may be hashable, and yet change
     elif (result := _SITE.repeat(given, settings)) is not None:

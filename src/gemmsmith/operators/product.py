@@ -118,14 +118,15 @@ class Site:
         """Bind the plan for later calls, unless their operands' values need work before it can run."""
         a, bias = given.get("a"), call.options.bias
         if call.copied or a is None or (type(a) is Quantized and type(a._scaling.token) is not tuple):
-            return  # a scale for each row is new at every call
+            return  # such scales are new at every call; see `passing_scales`
         if bias and not self._constant:
             # An integer bias on the host is searched for its largest value, which decides the sums' type.
             searched = bias.array.on_host and not bias.array.spec.dtype.is_float
             if searched or terms.arrays.get("bias", bias.array) is not bias.array:
                 return
             operands["bias"] = operands.pop("given_bias")
-        passed = {name: operands.pop(name) for name, value in given.items() if value is not None}
+        # A result that is left in integers has no use for a's scale.
+        passed = {name: operands.pop(name, value) for name, value in given.items() if value is not None}
         on_host = [
             term.handle.size for name, term in terms.arrays.items() if name in operands and term.on_host
         ]
