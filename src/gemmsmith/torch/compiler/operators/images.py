@@ -13,7 +13,7 @@ from gemmsmith.graph.images import channels_first, channels_last, convolution, p
 from gemmsmith.graph.indexing import counter, gather
 from gemmsmith.graph.ir import Declined, Node
 from gemmsmith.graph.resampling import sample_grid
-from gemmsmith.graph.views import reshape, swap_last, with_rank, without_axes
+from gemmsmith.graph.views import reshape, with_rank, without_axes
 from gemmsmith.graph.volumes import convolve_volumes, spread_volumes
 from gemmsmith.graph.windows import Pooling, Resizing, pool, resize
 from gemmsmith.torch.compiler.operators.table import Context, reads
@@ -113,23 +113,28 @@ def _adaptive(kind: str, x: Node, size: Any) -> Node:
     if all(type(old) is int and old % new == 0 for old, new in zip(olds, news, strict=True)):
         taps = [old // new for old, new in zip(olds, news, strict=True)]
         return _pool(kind, x, taps, taps, 0, 1)
-    result = widened(x)
-    for new in reversed(news):
-        result = swap_last(_uneven_windows(kind, result, new))
-    return cast(result, x.dtype)
+
+    def pooled(image: Node) -> Node:
+        for axis, new in enumerate(news, 1):
+            image = _uneven_windows(kind, image, axis, new)
+        return image
+
+    return cast(_on_pixels(widened(x), pooled), x.dtype)
 
 
-def _uneven_windows(kind: str, x: Node, count: int) -> Node:
-    """Along the last axis. Window i runs from ⌊i · size / count⌋ to ⌈(i + 1) · size / count⌉."""
-    size, window = x.shape[-1], reshape(counter(x.graph, count), (count, 1))
+def _uneven_windows(kind: str, x: Node, axis: int, count: int) -> Node:
+    """Window i runs from ⌊i · size / count⌋ to ⌈(i + 1) · size / count⌉."""
+    size, window = x.shape[axis], reshape(counter(x.graph, count), (count, 1))
     start = apply("div", apply("mul", window, size), count)
     stop = apply("div", apply("add", apply("mul", window, size), size + count - 1), count)
     places = apply("add", start, counter(x.graph, size // count + 2))
-    values = gather(x, apply("min", places, apply("sub", stop, 1)), -1)
+    values = gather(x, apply("min", places, apply("sub", stop, 1)), axis)
+    taps, after = [axis + 1], (1,) * (x.rank - 1 - axis)
     if kind == "max":
-        return without_axes(reduce("reduce_max", values, [-1]), [-1])
-    total = reduce("reduce_sum", apply("select", apply("lt", places, stop), values, 0), [-1])
-    return without_axes(apply("div", total, cast(apply("sub", stop, start), x.dtype)), [-1])
+        return without_axes(reduce("reduce_max", values, taps), taps)
+    places, start, stop = (reshape(each, each.shape + after) for each in (places, start, stop))
+    total = reduce("reduce_sum", apply("select", apply("lt", places, stop), values, 0), taps)
+    return without_axes(apply("div", total, cast(apply("sub", stop, start), x.dtype)), taps)
 
 
 reads("_adaptive_avg_pool2d")(lambda _, x, size: _adaptive("average", x, size))
