@@ -99,20 +99,28 @@ class Model:
         self, arrays: Arrays, out: Arrays | None = None, backend: CpuBackend | None = None, threads: int = 0
     ) -> Arrays:
         """`out` must be dense and match `results`, and overlap nothing but what `overwritable` allows."""
-        _, guarded, sizes, results = self._look_up(arrays)
         if out is None:
-            out = [new_result(shape, dtype.numpy) for shape, dtype in results]
+            out = [new_result(shape, dtype.numpy) for shape, dtype in self.results(arrays)]
+        self.start(arrays, out, backend, threads)
+        return out
+
+    def start(
+        self, arrays: Arrays, out: Arrays, backend: CpuBackend | None = None, threads: int = 0
+    ) -> Callable[..., Any]:
+        """As `run`. Gives the program, which takes inputs and outputs of these shapes, or else gives None."""
+        _, guarded, sizes, _ = self._look_up(arrays)
         backend = backend or host_backend()
         threads = threads or backend.threads()
         key = sizes, backend, threads, backend.revision()
+        function: Callable[..., Any]
         for function in self._programs.get(key, ()):
             if function(*arrays, *out) is not None:
-                return out
+                return function
         function = self._plan(guarded, arrays, backend, threads)
         self._programs.add(key, function)
         accepted = function(*arrays, *out)
         assert accepted is not None, "a program declined the call that it was made for"
-        return out
+        return function
 
     def _plan(
         self, guarded: GuardedGraph, arrays: Arrays, backend: CpuBackend, threads: int

@@ -50,8 +50,13 @@ class RecurrentStage:
         if y.size:
             first = dict(zip(self._carried, (shares[0], exists[0], *states), strict=True))
             model, arrays = self._advance.model(values | first)
+            weights, program = arrays[len(first) :], None
             for share, flags, output in zip(shares, exists, y, strict=True):
-                model.run([share, flags, *states, *arrays[len(first) :]], [output, *spare], threads=threads)
+                # Finding the program again would take as long as a small cell's step.
+                if not program or program(share, flags, *states, *weights, output, *spare) is None:
+                    program = model.start(
+                        [share, flags, *states, *weights], [output, *spare], threads=threads
+                    )
                 states, spare = spare, states
         for direction in np.flatnonzero(directions_of(self.node.attributes)):
             y[:, direction] = y[::-1, direction]
