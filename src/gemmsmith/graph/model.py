@@ -112,8 +112,8 @@ class Model:
         backend = backend or host_backend()
         threads = threads or backend.threads()
         key = sizes, backend, threads, backend.revision()
-        function: Callable[..., Any]
-        for function in self._programs.get(key, ()):
+        known: Sequence[Callable[..., Any]] = self._programs.get(key, ())
+        for function in known:
             if function(*arrays, *out) is not None:
                 return function
         function = self._plan(guarded, arrays, backend, threads)
