@@ -102,9 +102,33 @@ def test_an_empty_batch_is_split_into_heads():
 
 def test_a_wide_maximum_takes_one_axis_at_a_time():
     g = Builder()
-    x = g.input("x", [2, 3, "height", 14])
+    x = g.input("x", [2, 5, "height", 14])
     model = g.model(g.MaxPool(x, kernel_shape=[5, 7], pads=[2, 1, 0, 3], dilations=[1, 2]))
     assert kinds(check(model, judge=by_onnxruntime, tolerance=0, height=[9]), height=9).count("pooling") == 2
+
+
+@pytest.mark.usual("1-max", "3-linear")
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes"),
+    [
+        ("MaxPool", [], {"kernel_shape": [3, 2], "pads": [1, 0, 2, 1], "dilations": [1, 2]}),
+        (
+            "AveragePool",
+            [],
+            {"kernel_shape": [3, 4], "pads": [1, 2, 0, 1], "strides": [1, 2], "ceil_mode": 1},
+        ),
+        ("AveragePool", [], {"kernel_shape": [2, 3], "pads": [1, 2, 0, 1], "count_include_pad": 1}),
+        ("Resize", [None, [1, 1, 0.5, 2.5]], {"mode": "linear"}),
+        ("Resize", [None, [1, 1, 1.5, 1.0]], {"coordinate_transformation_mode": "pytorch_half_pixel"}),
+    ],
+    ids=["max", "average", "counting", "linear", "nearest"],
+)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_few_channels_take_one_axis_at_a_time(channels, op, operands, attributes):
+    g = Builder(19)
+    model = g.model(g.node(op, g.input("x", ["n", channels, "h", "w"]), *operands, **attributes))
+    session = check(model, judge=by_onnxruntime, n=[2, 1, 3], h=[9, 20, 6], w=[70, 5, 18])
+    assert kinds(session, n=2, h=9, w=70).count("resizing" if op == "Resize" else "pooling") == 2
 
 
 @pytest.mark.usual("unit-float32", "padded-float*")
