@@ -94,6 +94,11 @@ def test_narrow_weights_on_tensor_cores(fields, memory):
     assert_all_right([case.but(m=1, n=40, k=1100), case.but(m=11, n=7, k=77)], memory)
 
 
+def test_a_matrix_by_its_own_transpose(memory):
+    case = Case("opencl", row_named("native_f32"), m=17, n=17, symmetric=True)
+    assert_all_right([case.but(a_layout="transposed", b_layout="transposed")], memory)
+
+
 def test_sums_past_int32(memory):
     case = Case("opencl", row_named("gemv_s8_1"), a="uint8", b="uint8", out="int64", m=2, n=3, k=70_001)
     assert_all_right([case.but(values=values, **ZERO_POINTS) for values in ("max_max", "min_max")], memory)

@@ -81,6 +81,12 @@ class Placed:
         self.array = self._memory.cut(self._buffer, self._view)
 
     @property
+    def transposed(self) -> Any:
+        """`array` with its last two axes swapped, in the same memory."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self._view.shape, self._view.strides))
+        return self._memory.cut(self._buffer, self._view._replace(shape=shape, strides=strides))
+
+    @property
     def original(self) -> Array:
         return self._view.of(self._before).astype(self._view.dtype.newbyteorder("="))
 

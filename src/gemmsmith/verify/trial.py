@@ -38,7 +38,7 @@ class Trial:
         a_shape, b_shape = draw.operand_shapes(case)
         self.a, host_a = self._operand("a", a_shape)
         if case.symmetric:
-            self.b, host_b = self.a.swapaxes(-1, -2), host_a.swapaxes(-1, -2)
+            self.b, host_b = self._inputs["a"].transposed, host_a.swapaxes(-1, -2)
         else:
             self.b, host_b = self._operand("b", b_shape)
 
