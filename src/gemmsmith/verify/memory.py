@@ -1,7 +1,7 @@
 """Where a case's arrays lie: in a chosen layout, among canaries, against an unmapped page."""
 
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ class Placed:
     def transposed(self) -> Any:
         """`array` with its last two axes swapped, in the same memory."""
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self._view.shape, self._view.strides))
-        return self._memory.cut(self._buffer, self._view._replace(shape=shape, strides=strides))
+        return self._memory.cut(self._buffer, replace(self._view, shape=shape, strides=strides))
 
     @property
     def original(self) -> Array:
