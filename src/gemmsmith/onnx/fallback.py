@@ -8,6 +8,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from .corrections import (
+    corrected_inputs,
+    corrected_result,
+    in_current_terms,
+    is_beyond_correction,
+    results_at_an_edge,
+)
 from .file import FileNode
 
 
@@ -19,6 +26,8 @@ class Fallback:
     def exists(self) -> bool:
         from onnx.reference.op_run import RuntimeContextError
 
+        if is_beyond_correction(self._node):
+            return False
         try:
             self._evaluator({})
         except RuntimeContextError:
@@ -43,60 +52,23 @@ class Fallback:
                 for name in dict.fromkeys(filter(None, node.inputs))
             ]
             outputs = [onnx.ValueInfoProto(name=name) for name in node.outputs if name]
-            graph = helper.make_graph(_in_current_terms(node), node.name, inputs, outputs)
+            graph = helper.make_graph(in_current_terms(node), node.name, inputs, outputs)
             self._evaluators[key] = ReferenceEvaluator(graph, opsets=dict(self._opsets))
         return self._evaluators[key]
 
     def __call__(self, inputs: Sequence[Any]) -> dict[str, Any]:
         node = self._node
-        values = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
         try:
             with np.errstate(all="ignore"):
-                results = _none_chosen(node, inputs) or self._evaluator(values).run(None, values)
+                inputs = corrected_inputs(node, inputs)
+                values = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+                results = results_at_an_edge(node, inputs) or self._evaluator(values).run(None, values)
         except MemoryError:
             raise
         except Exception as error:
             raise named(error, node) from error
-        results = [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
+        results = [corrected_result(node, each) for each in results]
         return dict(zip(filter(None, node.outputs), results, strict=True))
-
-
-def _none_chosen(node: FileNode, inputs: Sequence[Any]) -> list[Any] | None:
-    """`onnx.reference` refuses the top 0, which is how a detector sorts when it has found nothing."""
-    if node.kind != "TopK" or len(inputs) < 2 or np.any(inputs[1]):
-        return None
-    values = np.take(inputs[0], np.arange(0), node.attributes.get("axis", -1))
-    results = values, np.empty(values.shape, np.int64)
-    return [result for name, result in zip(node.outputs, results, strict=True) if name]
-
-
-def _in_current_terms(node: FileNode) -> list[onnx.NodeProto]:
-    """`onnx.reference` has these operators only as the newest operator set defines them."""
-    proto: onnx.NodeProto = onnx.NodeProto.FromString(node.proto)
-    proto.domain = node.domain
-    if node.kind == "Scatter":
-        proto.op_type = "ScatterElements"
-    if node.kind == "RoiAlign" and node.version < 16:
-        proto.attribute.append(
-            onnx.helper.make_attribute("coordinate_transformation_mode", "output_half_pixel")
-        )
-    if node.kind == "STFT":  # torch writes a real signal without its last axis, and ONNX Runtime takes that
-        x, make = node.inputs[0], onnx.helper.make_node
-        proto.input[0] = f"{x} parts"
-        return [
-            make("Constant", [], [f"{x} shape"], value_ints=[0, 0, -1]),
-            make("Reshape", [x, f"{x} shape"], [f"{x} parts"]),
-            proto,
-        ]
-    if node.kind == "Hardmax" and node.version < 13:
-        (x,), (y,), make = node.inputs, node.outputs, onnx.helper.make_node
-        return [
-            make("Flatten", [x], [f"{y} rows"], axis=node.attributes.get("axis", 1)),
-            make("Hardmax", [f"{y} rows"], [f"{y} peaks"], axis=1),
-            make("Shape", [x], [f"{y} shape"]),
-            make("Reshape", [f"{y} peaks", f"{y} shape"], [y]),
-        ]
-    return [proto]
 
 
 def named(error: Exception, node: FileNode) -> Exception:

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...core.dtypes import FLOAT32, INT64, DType
+from ...core.dtypes import INT64, DType
 from ...core.sizes import Int, ceil_div
 from ...graph import images, volumes
-from ...graph.arithmetic import add_all, apply, cast, is_nan, mean, reduce
+from ...graph.arithmetic import add_all, apply, cast, is_nan, mean, reduce, widened
+from ...graph.composites import clamp
 from ...graph.images import Pair, by_channel, channels_first, channels_last
 from ...graph.indexing import counter, gather
-from ...graph.ir import Declined, Node, Shape
-from ...graph.views import reshape
+from ...graph.ir import Declined, Node
+from ...graph.views import expand, reshape, without_axes
 from ...graph.windows import Pooling, pool
 from ...operators.window import Convolution
 from .products import fused_activation
@@ -157,9 +158,7 @@ def _conv_transpose(context: Context, x: Node, w: Node, bias: Node | None = None
 def pooling(context: Context, x: Node, **attributes: Any) -> Node:
     axes = _axes(x, attributes.get("kernel_shape", ()), attributes)
     kind: Any = "max" if context.node.op_type == "MaxPool" else "average"
-    automatic = attributes.get("auto_pad", "").startswith(("SAME", "VALID"))
-    rounds_up = bool(attributes.get("ceil_mode")) and not automatic
-    counts_padding = bool(attributes.get("count_include_pad"))
+    rounds_up, counts_padding = _rounds_up(attributes), bool(attributes.get("count_include_pad"))
 
     def pooled(image: Node, axes: Sequence[_Axis] = axes[-2:]) -> Node:
         taps, (stride, padding, dilation) = (axes[0].taps, axes[1].taps), _window(axes, attributes)
@@ -167,10 +166,15 @@ def pooling(context: Context, x: Node, **attributes: Any) -> Node:
         how = Pooling(kind, taps, stride, dilation, padding, rounds_up, counts_padding)
         return channels_first(pool(channels_last(image), how), image.rank)
 
+    if x.rank == 5 and rounds_up and counts_padding and any(axis.gap > 1 for axis in axes):
+        raise Declined("ONNX's own case for it counts what lies past the padding, which no other does")
+    if x.rank > 5 or x.dtype.bits > 32:  # the step takes neither, and `onnx.reference` misplaces windows
+        if kind == "max":
+            return _maxima(x, attributes)[0]
+        counts = _sums(expand(x.graph.constant(1, x.dtype), (1, 1, *x.shape[2:])), attributes, counts_padding)
+        return cast(apply("div", _sums(x, attributes), counts), x.dtype)
     if x.rank != 5:
         return pooled(x)
-    if rounds_up and counts_padding and any(axis.gap > 1 for axis in axes):
-        raise Declined("ONNX's own case for it counts what lies past the padding, which no other does")
     # Each image first, and then the depth, with all of an image's pixels as one row.
     x = volumes.depth_first(volumes.each_image(pooled, volumes.depth_first(x)))
     row = _Axis(math.prod(x.shape[3:]), 1, 1, 1, (0, 0), 0)
@@ -178,14 +182,20 @@ def pooling(context: Context, x: Node, **attributes: Any) -> Node:
     return reshape(result, (*result.shape[:3], *x.shape[3:]))
 
 
+@reads("LpPool", attributes=POOL_ATTRIBUTES)
+def _lp_pool(_: Context, x: Node, *, p: float = 2, **attributes: Any) -> Node:
+    """`onnx.reference` takes the padding for more of the image's values."""
+    sums = _sums(apply("pow", apply("abs", widened(x)), p), attributes)
+    return cast(apply("pow", sums, 1 / p), x.dtype)
+
+
 @reads("MaxPool", attributes=POOL_ATTRIBUTES)
 def _max_pool(context: Context, x: Node, *, storage_order: int = 0, **attributes: Any) -> list[Node]:
+    peaks = pooling(context, x, **attributes)
     if len(context.node.outputs) == 1:
-        return [pooling(context, x, **attributes)]
-    # Pooling takes no float64, and `onnx.reference` gives wrong indices at a stride of 1.
-    pooled = pooling(context, cast(x, FLOAT32) if x.dtype.bits > 32 else x, **attributes)
-    (peaks, places), sizes = _maxima(x, pooled.shape, attributes), x.shape[2:]
-    peaks = pooled if pooled.dtype is x.dtype else peaks
+        return [peaks]
+    # `onnx.reference` gives wrong indices at a stride of 1.
+    places, sizes = _maxima(x, attributes)[1], x.shape[2:]
     if storage_order:  # the first spatial axis is then the innermost
         places = add_all(
             apply(
@@ -197,17 +207,51 @@ def _max_pool(context: Context, x: Node, *, storage_order: int = 0, **attributes
     return [peaks, apply("add", apply("mul", planes, math.prod(sizes)), places)]
 
 
-def _maxima(x: Node, shape: Shape, attributes: dict[str, Any]) -> tuple[Node, Node]:
-    """The maximum of each window, and where in its plane it first lies. `shape` is that of each."""
+def _rounds_up(attributes: dict[str, Any]) -> bool:
+    automatic = attributes.get("auto_pad", "").startswith(("SAME", "VALID"))
+    return bool(attributes.get("ceil_mode")) and not automatic
+
+
+def _starts(x: Node, axis: _Axis, attributes: dict[str, Any]) -> Node:
+    """Where each window of a pooling starts."""
+    padding = _padding(axis, attributes)
+    geometry = (1, axis.taps), (1, axis.step), (1, axis.gap), ((0, 0), padding)
+    count = Pooling("max", *geometry, _rounds_up(attributes)).outputs((1, axis.size))[1]
+    if count < 0:
+        raise ValueError(f"its input has shape {x.shape}, which is smaller than its window")
+    return counter(x.graph, count, -padding[0], axis.step)
+
+
+def _is_within(places: Node, start: Int, stop: Int) -> Node:
+    return apply("and", apply("le", start, places), apply("lt", places, stop))
+
+
+def _sums(x: Node, attributes: dict[str, Any], repeats_edge: bool = False) -> Node:
+    """The sum of each window, an axis at a time. The padding holds zeros, unless it `repeats_edge`."""
+    x = widened(x)
+    for index, axis in enumerate(_axes(x, attributes.get("kernel_shape", ()), attributes)[2 - x.rank :], 2):
+        taps = reshape(counter(x.graph, axis.taps, 0, axis.gap), (axis.taps, 1))
+        places = apply("add", taps, _starts(x, axis, attributes))
+        before, after = _padding(axis, attributes) if repeats_edge else (0, 0)
+        inside = _is_within(places, -before, axis.size + after)
+        inside = reshape(inside, (*inside.shape, *(1,) * (x.rank - 1 - index)))
+        values = apply("select", inside, gather(x, clamp(places, 0, axis.size - 1), index), 0)
+        x = without_axes(reduce("reduce_sum", values, [index]), [index])
+    return x
+
+
+def _maxima(x: Node, attributes: dict[str, Any]) -> tuple[Node, Node]:
+    """The maximum of each window, and where in its plane it first lies."""
     graph, rank, area = x.graph, x.rank - 2, math.prod(x.shape[2:])
     places, inside = graph.constant(0, INT64), graph.constant(True)  # by each axis's tap, then its window
     for index, axis in enumerate(_axes(x, attributes["kernel_shape"], attributes)[-rank:]):
         ones = (1,) * (rank - 1 - index)
         taps = reshape(counter(graph, axis.taps, 0, axis.gap), (axis.taps, *ones, *(1,) * rank))
-        starts = counter(graph, shape[2 + index], -_padding(axis, attributes)[0], axis.step)
+        starts = _starts(x, axis, attributes)
         along = apply("add", taps, reshape(starts, (*starts.shape, *ones)))
-        inside = apply("and", inside, apply("and", apply("lt", -1, along), apply("lt", along, axis.size)))
+        inside = apply("and", inside, _is_within(along, 0, axis.size))
         places = apply("add", apply("mul", places, axis.size), along)
+    shape = (*x.shape[:2], *places.shape[rank:])
     windows = (math.prod(places.shape[:rank]), *shape[2:])
     places = reshape(apply("select", inside, places, area), windows)
     values = gather(reshape(x, (*x.shape[:2], area)), apply("min", places, area - 1), 2)
