@@ -50,6 +50,14 @@ def test_float64_is_pooled_as_float32_is(op, shape, attributes):
         assert_close(session.run(None, {"x": x}), [wanted.astype(np.float64)])
 
 
+def test_a_dilated_volume_keeps_its_windows_in_place():
+    g = Builder(19)
+    window = {"kernel_shape": [3, 1, 2], "strides": [3, 1, 1], "dilations": [1, 1, 2]}
+    model = g.model(g.AveragePool(g.input("x", [1, 1, 7, 1, 3]), ceil_mode=1, count_include_pad=1, **window))
+    (means,) = open_natively(model).run(None, {"x": np.arange(21, dtype=np.float32).reshape(1, 1, 7, 1, 3)})
+    assert_close([means.ravel()], [np.float32([4, 13, (18 + 20) / 6])])
+
+
 @pytest.mark.parametrize(("op", "function"), [("MaxPool", np.max), ("AveragePool", np.mean)])
 def test_four_axes_are_pooled(op, function):
     g = Builder()

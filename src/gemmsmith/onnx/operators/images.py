@@ -14,7 +14,7 @@ from ...graph.arithmetic import add_all, apply, cast, is_nan, mean, reduce, wide
 from ...graph.composites import clamp
 from ...graph.images import Pair, by_channel, channels_first, channels_last
 from ...graph.indexing import counter, gather
-from ...graph.ir import Declined, Node
+from ...graph.ir import Node
 from ...graph.views import expand, reshape, without_axes
 from ...graph.windows import Pooling, pool
 from ...operators.window import Convolution
@@ -167,7 +167,8 @@ def pooling(context: Context, x: Node, **attributes: Any) -> Node:
         return channels_first(pool(channels_last(image), how), image.rank)
 
     if x.rank == 5 and rounds_up and counts_padding and any(axis.gap > 1 for axis in axes):
-        raise Declined("ONNX's own case for it counts what lies past the padding, which no other does")
+        # ONNX's own case for it counts what lies past the padding, which no other does.
+        return cast(apply("div", _sums(x, attributes), math.prod(axis.taps for axis in axes)), x.dtype)
     if x.rank > 5 or x.dtype.bits > 32:  # the step takes neither, and `onnx.reference` misplaces windows
         if kind == "max":
             return _maxima(x, attributes)[0]
