@@ -250,6 +250,16 @@ def test_ways_of_resizing(opset, attributes):
     check(model, judge=by_onnxruntime, n=[7])
 
 
+@pytest.mark.parametrize("shape", [(1, 1, -1), (-1,)], ids=["image", "line"])
+@pytest.mark.parametrize(
+    ("mode", "size", "middle"), [("round_prefer_floor", 19, 6), ("round_prefer_ceil", 39, 7)]
+)
+def test_a_tie_between_pixels_survives_rounding(shape, mode, size, middle):
+    x, g = np.arange(14, dtype=np.float32).reshape(shape), Builder()
+    model = g.model(g.Resize(g.input("x", list(x.shape)), None, None, [*shape[:-1], size], nearest_mode=mode))
+    assert InferenceSession(model).run(None, {"x": x})[0].flat[size // 2] == middle
+
+
 @pytest.mark.usual("linear-zeros-0")
 @pytest.mark.parametrize("aligned", [0, 1])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

@@ -9,6 +9,7 @@ from functools import partial, reduce
 
 from ..core.dtypes import FLOAT32, FLOAT64, INT64
 from ..core.sizes import Int
+from ..cpu.window.resizing import TIE
 from .arithmetic import add_all, apply, cast, number, widened
 from .composites import clamp
 from .indexing import counter, gather, lookup
@@ -26,8 +27,8 @@ COORDINATES = (
 _NEAREST: dict[str, Callable[[Node], Node]] = {
     "floor": partial(apply, "floor"),
     "ceil": partial(apply, "ceil"),
-    "round_prefer_floor": lambda x: apply("ceil", apply("sub", x, 0.5)),
-    "round_prefer_ceil": lambda x: apply("floor", apply("add", x, 0.5)),
+    "round_prefer_floor": lambda x: _nearest(x, TIE),
+    "round_prefer_ceil": lambda x: _nearest(x, -TIE),
 }
 _REACH = {"linear": 1, "cubic": 2}  # the distance from which an element has no weight
 _MOST_TAPS = 128
@@ -68,6 +69,13 @@ def resample(
     dtype, shape = widened(x).dtype, replaced((1,) * x.rank, axis, size)
     terms = (apply("mul", widened(taken(at)), reshape(cast(weights, dtype), shape)) for at, weights in taps)
     return cast(add_all(terms), x.dtype)
+
+
+def _nearest(positions: Node, past_middle: float) -> Node:
+    """Rounded up from more than so far past the middle of two integers."""
+    below = apply("floor", positions)
+    moves = apply("lt", past_middle, apply("sub", apply("sub", positions, below), 0.5))
+    return apply("select", moves, apply("add", below, 1), below)
 
 
 def _taps(

@@ -29,6 +29,8 @@ from ..runtime.tasks import task_function
 from .mapping import Form, Job, Reader, add_mapping, map_channels
 from .pixels import Levels
 
+TIE = 1e-6  # ONNX Runtime takes a position this near the middle of two pixels to be exactly there
+
 
 class Resizing(NamedTuple):
     """In the words of ONNX's Resize. Any `mode` but "linear" says how to round to the nearest pixel."""
@@ -103,8 +105,8 @@ class _Resize:
             "linear": [0, 1],
             "floor": [0],
             "ceil": [(beyond > 0.0).to(I64)],
-            "round_prefer_floor": [(beyond > 0.5).to(I64)],
-            "round_prefer_ceil": [(beyond >= 0.5).to(I64)],
+            "round_prefer_floor": [(beyond - 0.5 > TIE).to(I64)],
+            "round_prefer_ceil": [(beyond - 0.5 >= -TIE).to(I64)],
         }
         return [minimum(below + move, last) * extent.step for move in moves[mode]], beyond
 
