@@ -71,7 +71,7 @@ def test_out_itself_is_not_copied(name, activation, normal, slow_calls):
 def test_out_itself_in_every_kernel(normal):
     a, b, start = normal(23, 600), normal(600, 75), normal(23, 75)
     expected = reference.matmul(a, b, residual=start, gate=start)
-    for kernel in able_kernels(a, b):
+    for kernel in able_kernels(a, b, residual=start, gate=start):
         out = start.copy()
         assert_right(gs.matmul(a, b, out, residual=out, gate=out, kernel=kernel), expected)
 
