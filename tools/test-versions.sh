@@ -24,8 +24,7 @@ lowest)
     ;;
 newest)
     packages=(python) extras=(onnx)
-    suite+=(tests/onnx/test_session.py)
-    wheels+=(onnxruntime)
+    suite+=(tests/onnx/test_bad_input.py) # which needs no ONNX Runtime, whose wheels for a new Python come late
     ;;
 free-threaded)
     packages=(python-freethreading) extras=()
